@@ -1,0 +1,56 @@
+"""When to answer "unknown": a rule fitted on labelled crops for a target precision."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from cli import UserError
+
+
+class Rule(NamedTuple):
+    """Accept an answer if score_weight * score + gap_weight * gap >= threshold."""
+
+    score_weight: float
+    gap_weight: float
+    threshold: float
+
+    def accepts(self, score: float, gap: float) -> bool:
+        return self.score_weight * score + self.gap_weight * gap >= self.threshold
+
+
+def fit_rule(
+    present: np.ndarray, missing: np.ndarray, precision: float, missing_share: float
+) -> tuple[Rule, float, float]:
+    """The rule that answers the most at `precision`, with its precision and coverage on these crops.
+
+    Rows are (score, gap, right). `present` has the crops as they are; `missing` has them with their
+    true product hidden, which is how a product that the catalog lacks looks.
+    """
+    from sklearn.linear_model import LogisticRegression  # slow to import, and predict does without
+
+    if not present[:, 2].any():
+        raise UserError("no labelled crop is recognised rightly, so nothing can be calibrated")
+    cases = np.concatenate([present, missing])
+    features, right = cases[:, :2], cases[:, 2] > 0
+    is_present = np.arange(len(cases)) < len(present)
+    weight = np.where(is_present, 1 - missing_share, missing_share * len(present) / max(1, len(missing)))
+    spread = features.std(axis=0) + 1e-12
+    direction = 1 / spread
+    if weight[~right].sum():
+        scaled = (features - features.mean(axis=0)) / spread
+        fitted = LogisticRegression().fit(scaled, right, sample_weight=weight).coef_[0].clip(min=0)
+        direction *= fitted if fitted.any() else 1  # a higher score or a wider gap never counts against
+    confidence = features @ direction
+    order = np.argsort(-confidence, kind="stable")
+    answered, correct = weight[order].cumsum(), (weight * right)[order].cumsum()
+    # One more error than was seen is charged, so a lucky run of a few crops supports nothing.
+    supported = correct / (answered + 1)
+    supported[:-1][np.diff(confidence[order]) == 0] = 0  # no threshold falls between equals
+    if supported.max() < precision:
+        raise UserError(
+            f"these {len(present)} crops cannot support a precision of {precision}: the most is "
+            f"{supported.max():.3f}. Label more crops, tune the model, or lower --precision"
+        )
+    last = np.flatnonzero(supported >= precision)[-1]
+    rule = Rule(*direction.tolist(), float(confidence[order[last : last + 2]].mean()))
+    return rule, float(correct[last] / answered[last]), float(is_present[order[: last + 1]].sum() / len(present))

@@ -1,0 +1,115 @@
+"""The second paper's protocol: two folds of embedded photos, and the figures that come of them."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cache import Embedder
+from checkpoints import load_model
+from checks import Data
+from cli import UserError, note, table
+from images import Picture
+from metrics import places, summarise
+from sheets import find_header, read_table, read_text
+
+
+class Fold(NamedTuple):
+    name: str
+    pictures: list[Picture]
+    vectors: Tensor
+    labels: np.ndarray  # class numbers; -1 for a photo that cannot be used
+    trained_on: bool  # by one of the checkpoints
+
+    def take(self, rows: np.ndarray) -> "Fold":
+        return self._replace(
+            pictures=[self.pictures[i] for i in rows], vectors=self.vectors[rows], labels=self.labels[rows]
+        )
+
+    def usable(self) -> "Fold":
+        if not (self.labels >= 0).any():
+            raise UserError(f"this needs usable photos in the {self.name} split")
+        return self.take(np.flatnonzero(self.labels >= 0))
+
+
+def embed_folds(
+    data: Data, classes: Sequence[str], backbones: Sequence[str], size: int | None, cache_gb: float, workers: int | None
+) -> tuple[Fold, Fold]:
+    """Train and test. Each backbone gives a unit vector, and these are joined into one."""
+    pictures, parts, trained = data.crops["train"] + data.crops["test"], [], set()
+    for name in backbones:
+        encoder, record = load_model(name, size)
+        parts.append(Embedder(encoder, cache_gb, workers).embed(pictures, name))
+        trained.update(record["photos"].tolist() if record else [])
+    vectors, number = torch.cat(parts, dim=1) / len(parts) ** 0.5, {name: i for i, name in enumerate(classes)}
+    labels = np.array([-1 if picture.problem else number[picture.product] for picture in pictures])
+
+    def fold(name: str, rows: slice) -> Fold:
+        return Fold(name, pictures[rows], vectors[rows], labels[rows], any(p.digest in trained for p in pictures[rows]))
+
+    cut = len(data.crops["train"])
+    train, test = fold("train", slice(cut)), fold("test", slice(cut, None))
+    if test.trained_on:
+        raise UserError("a checkpoint was trained on photos of the test split, so that cannot be a test")
+    if train.trained_on:
+        note("a checkpoint was trained on the train split, so test -> train is left out")
+    return train, test
+
+
+def without_images(data: Data, root: Path, path: Path) -> Data:
+    """The "cleaned" variant. The file lists images, bare or in an image column."""
+    text = read_text(path)
+    names = (
+        [row["image"] for _, row in read_table(path, ["image"])]
+        if find_header(text, ["image"], None)
+        else text.splitlines()
+    )
+    listed = {(root / name.strip().strip('"').replace("\\", "/")).resolve() for name in names if name.strip()}
+    if strangers := listed - {Path(p.path).resolve() for crops in data.crops.values() for p in crops}:
+        raise UserError(
+            f"{path}: {len(strangers)} images are not in the data, such as {min(strangers)}. Give paths relative to {root}"
+        )
+    return data._replace(
+        crops={s: [p for p in crops if Path(p.path).resolve() not in listed] for s, crops in data.crops.items()}
+    )
+
+
+def result(method: str, runs: Sequence[tuple[Fold, np.ndarray]], categories: dict[str, str]) -> dict[str, Any]:
+    """The figures for one method, from (scored fold, ranked classes) for each direction and seed."""
+    figures: dict[str, list[dict[str, Any]]] = {"test": [], "train": []}
+    for fold, ranked in runs:
+        figures[fold.name].append(
+            summarise(places(ranked, fold.labels), [p.product for p in fold.pictures], categories)
+        )
+    every = [run["top1"] for run in figures["test"] + figures["train"]]
+    row = {"method": method, **over_seeds(figures["test"]), "mean": float(np.mean(every)), "std": float(np.std(every))}
+    return row | {
+        "runs": len(every),
+        "test_to_train": over_seeds(figures["train"])["top1"] if figures["train"] else None,
+    }
+
+
+def over_seeds(values: list[Any]) -> Any:
+    """The mean of each figure, however deep it lies."""
+    first = values[0]
+    if isinstance(first, dict):
+        return {key: over_seeds([value[key] for value in values]) for key in first}
+    return np.mean(values, axis=0).tolist() if isinstance(first, float | list) else first
+
+
+def results_table(rows: Sequence[dict[str, Any]]) -> str:
+    return table(
+        ["method", "train -> test", "test -> train", "mean ± sd"],
+        (
+            [
+                row["method"],
+                row["top1"],
+                "" if row["test_to_train"] is None else row["test_to_train"],
+                f"{row['mean']:.1f} ± {row['std']:.1f}" if row["runs"] > 1 else "",
+            ]
+            for row in rows
+        ),
+    )

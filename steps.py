@@ -1,0 +1,70 @@
+"""One training step: from a draw to views, from views to a loss, from the loss to gradients."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cache import Embedder, batches
+from common import Draw, Triplet, View, squared_distance, triplet_loss
+from images import Picture
+from runs import Run
+from settings import Settings
+
+TOTALS = ("triplets", "loss", "active", "positive", "negative")  # what a step adds up for the log
+
+
+def plain_step(embedder: Embedder, triplets: Sequence[Triplet], settings: Settings) -> Tensor:
+    """Add the gradient of the summed loss to the weights' `grad`, and return TOTALS."""
+    totals = torch.zeros(len(TOTALS))
+    for mini_batch in batches(triplets, settings.batch):
+        views = distinct_views(mini_batch)
+        vectors = torch.cat([embedder.encoder.upper(hidden) for hidden in embedder.lower(views)])
+        loss, sums = summed_loss(readable(mini_batch, embedder), views, vectors, settings)
+        loss.backward()
+        totals += sums
+    return totals
+
+
+def summed_loss(
+    triplets: Sequence[Triplet], views: list[View], vectors: Tensor, settings: Settings
+) -> tuple[Tensor, Tensor]:
+    """The loss and TOTALS, given a vector for each of `views`."""
+    if not triplets:
+        return vectors.sum() * 0, torch.zeros(len(TOTALS))
+    place = {view: i for i, view in enumerate(views)}
+    rows = vectors[torch.tensor([[place[view] for view in triplet.views()] for triplet in triplets])]
+    query, positive, negatives = rows[:, :1], rows[:, 1:2], rows[:, 2:]
+    losses = triplet_loss(query, positive, negatives, settings.margin).mean(dim=1)
+    distances = [squared_distance(query, other).mean(dim=1) for other in (positive, negatives)]
+    sums = torch.stack([torch.ones_like(losses), losses, losses > 0, *distances]).sum(dim=1)
+    return losses.sum(), sums.detach().cpu()
+
+
+def distinct_views(triplets: Sequence[Triplet]) -> list[View]:
+    return list(dict.fromkeys(view for triplet in triplets for view in triplet.views()))
+
+
+def readable(triplets: Sequence[Triplet], embedder: Embedder) -> list[Triplet]:
+    """A file that goes bad during the run costs its triplets, not the run."""
+    return [t for t in triplets if not any(view.picture in embedder.failed for view in t.views())]
+
+
+def make_triplets(run: Run, draw: Draw, step: int) -> list[Triplet]:
+    """Decide the augmentations. An image gets one for the whole step, so it is encoded once."""
+    settings = run.settings
+
+    def view(picture: Picture, chance: float, *key: int) -> View:
+        rng = np.random.default_rng([settings.seed, run.stage, step, *key])
+        if rng.random() >= chance:
+            return View(picture)
+        return View(picture, 1 + int(rng.integers(settings.copies or 2**62)), recurs=settings.copies > 0)
+
+    def query(i: int) -> View:  # a catalog image makes a query only when augmented
+        return view(run.queries[i], settings.augment_crops if i < len(run.crops) else 1, i, 1)
+
+    def image(i: int) -> View:
+        return view(run.catalog.images[i], settings.augment, i, 2)
+
+    return [Triplet(query(q), image(p), tuple(map(image, ns))) for q, p, ns in zip(*draw, strict=True)]

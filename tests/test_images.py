@@ -1,0 +1,128 @@
+"""Images as design tools and phones save them."""
+
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from kit import pattern
+from PIL import Image, ImageCms
+
+import images
+from images import BadImage, Picture, load_image, pad_to_square
+
+
+def pixels(path, box=None, size=32, trim=True):
+    return pad_to_square(load_image(Picture(str(path), box), size, trim), size).astype(int)
+
+
+def assert_like(actual, expected, tolerance=0):
+    assert np.abs(actual - np.asarray(expected)).mean() <= tolerance
+
+
+@pytest.mark.parametrize("format", ["PNG", "WEBP", "AVIF", "TIFF", "GIF", "HEIF"])
+@pytest.mark.parametrize("under", [(0, 0, 0), (0, 255, 0)])
+def test_transparent_is_white(tmp_path, format, under):
+    image, expected = pattern(0).convert("RGBA"), pattern(0)
+    image.paste((*under, 0), (0, 0, 16, 16))
+    expected.paste("white", (0, 0, 16, 16))
+    image.save(tmp_path / "a", format, quality=100, lossless=True, exact=True) if format != "TIFF" else image.save(
+        tmp_path / "a", format
+    )
+    assert_like(pixels(tmp_path / "a"), expected, 4 if format in ("AVIF", "HEIF") else 0)
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "TIFF", "WEBP"])
+@pytest.mark.parametrize("orientation, undo", [(2, 0), (3, 3), (4, 1), (5, 5), (6, 2), (7, 6), (8, 4)])
+def test_exif_rotation_comes_before_the_box(tmp_path, format, orientation, undo):
+    upright, exif = Image.new("RGB", (96, 48), "grey"), Image.Exif()
+    upright.paste(pattern(0), (64, 0))
+    exif[274] = orientation
+    upright.transpose(undo).save(tmp_path / "a", format, exif=exif)
+    assert_like(pixels(tmp_path / "a", (64, 0, 96, 32)), pattern(0), 6)
+
+
+@pytest.mark.parametrize("mode, format", [("CMYK", "JPEG"), ("CMYK", "TIFF"), ("P", "PNG"), ("P", "GIF"), ("LAB", "TIFF"),
+                                          ("RGB", "WEBP"), ("RGB", "AVIF"), ("RGB", "HEIF"), ("RGB", "BMP")])  # fmt: skip
+def test_modes_and_formats_under_a_wrong_extension(tmp_path, mode, format):
+    pattern(0).convert(mode, palette=Image.Palette.ADAPTIVE).save(tmp_path / "a.JPG", format)
+    assert_like(pixels(tmp_path / "a.JPG"), pattern(0), 6)
+
+
+@pytest.mark.parametrize("format", ["PNG", "TIFF"])
+def test_grey_of_8_and_16_bits(tmp_path, format):
+    grey = pattern(0).convert("L")
+    for image in (grey, Image.fromarray(np.array(grey).astype(np.uint16) * 257)):
+        image.save(tmp_path / "a", format)
+        assert_like(pixels(tmp_path / "a"), grey.convert("RGB"))
+
+
+def test_colour_profile_is_applied(tmp_path):
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    swapped = profile.replace(b"rXYZ", b"tmp!").replace(b"bXYZ", b"rXYZ").replace(b"tmp!", b"bXYZ")
+    swapped = swapped.replace("sRGB".encode("utf-16-be"), "BGR ".encode("utf-16-be"))
+    pattern(0).save(tmp_path / "a.png", icc_profile=swapped)
+    assert_like(pixels(tmp_path / "a.png"), np.array(pattern(0))[..., ::-1], 1)
+
+
+def test_a_tall_bottle_is_padded(tmp_path):
+    Image.new("RGB", (100, 400), (200, 0, 0)).save(tmp_path / "a.png")
+    expected = np.full((32, 32, 3), 255)
+    expected[:, 12:20] = 200, 0, 0
+    assert_like(pixels(tmp_path / "a.png"), expected)
+
+
+@pytest.mark.parametrize("format, tolerance", [("PNG", 0), ("JPEG", 4)])
+def test_a_wide_margin_is_trimmed_without_losing_detail(tmp_path, format, tolerance):
+    product, page = pattern(0, noise=40).convert("L").convert("RGB"), Image.new("RGB", (1600, 1200), "white")
+    page.paste(product, (320, 640))
+    page.save(tmp_path / "a", format, quality=98)
+    assert_like(pixels(tmp_path / "a"), product, tolerance)
+
+
+def test_a_blank_image_and_a_white_pack_survive_trimming(tmp_path):
+    page = Image.new("RGB", (64, 64), "white")
+    page.save(tmp_path / "blank.png")
+    assert (pixels(tmp_path / "blank.png") == 255).all()
+    page.paste((246, 246, 246), (24, 0, 40, 64))
+    page.paste("red", (30, 30, 34, 34))
+    page.save(tmp_path / "pack.png")
+    assert load_image(Picture(str(tmp_path / "pack.png")), 64).size == (16, 64)
+
+
+def test_a_box_slightly_over_the_edge_is_clipped(tmp_path):
+    pattern(0).save(tmp_path / "a.png")
+    assert_like(pixels(tmp_path / "a.png", (-3, -1.5, 35, 33)), pattern(0))
+
+
+def test_a_shelf_photo_is_decoded_once(tmp_path, monkeypatch):
+    pattern(0).save(tmp_path / "a.png")
+    decoded = []
+    monkeypatch.setattr(images, "decode", lambda path, decode=images.decode: decoded.append(path) or decode(path))
+    crops = list(images.in_threads(lambda x: pixels(tmp_path / "a.png", (x, 0, 32, 32)), range(20), 4))
+    assert len(crops) == 20 and len(decoded) == 1
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "AVIF", "TIFF", "HEIF"])
+def test_truncated_files(tmp_path, format):
+    pattern(0, noise=40).resize((300, 300)).save(tmp_path / "a", format)
+    whole = (tmp_path / "a").read_bytes()
+    (tmp_path / "a").write_bytes(whole[: len(whole) * 2 // 3])
+    with pytest.raises(BadImage, match="damaged"):
+        pixels(tmp_path / "a")
+
+
+@pytest.mark.parametrize("side, message", [(16_000, "more than 250 megapixels"), (14_200, "damaged")])
+def test_the_pixel_limit_is_read_from_the_header(tmp_path, side, message):
+    header = b"IHDR" + struct.pack(">IIBBBBB", side, side, 1, 0, 0, 0, 0)  # and no pixels follow
+    (tmp_path / "a.png").write_bytes(
+        b"\x89PNG\r\n\x1a\n\0\0\0\r" + header + struct.pack(">I", zlib.crc32(header)) + b"\0\0\0\0IDAT"
+    )
+    with pytest.raises(BadImage, match=message):
+        pixels(tmp_path / "a.png")
+
+
+def test_eps_is_not_opened(tmp_path):
+    pattern(0).save(tmp_path / "a.jpg", "EPS")
+    with pytest.raises(BadImage, match="not one of JPEG"):
+        pixels(tmp_path / "a.jpg")

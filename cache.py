@@ -9,9 +9,7 @@ import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import islice
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -21,15 +19,8 @@ from torch import Tensor
 from cli import UserError, progress
 from common import View, render
 from encoder import Encoder
-from images import BadImage, Picture, in_threads, load_image
-
-Item = TypeVar("Item")
-
-
-def batches(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
-    stream = iter(items)
-    while batch := list(islice(stream, size)):
-        yield batch
+from images import BadImage, Picture, load_image
+from streams import batches, in_threads
 
 
 class Store:
@@ -75,17 +66,19 @@ class Embedder:
     def __init__(self, encoder: Encoder, cache_gb: float = 0, workers: int | None = None) -> None:
         self.encoder = encoder
         self.workers = min(8, os.cpu_count() or 1) if workers is None else workers
-        self.chunk = 128 if encoder.device.type == "cuda" else max(8, 32 * 112**2 // encoder.size**2)
+        head_only = encoder.tuned and encoder.cut == len(encoder.blocks)
+        on_cpu = 32 if head_only else max(8, 32 * 112**2 // encoder.size**2)  # what suits the processor's cache
+        self.chunk = 128 if encoder.device.type == "cuda" else on_cpu
         self.store = Store(encoder.fingerprint(frozen_part=True), cache_gb) if cache_gb else None
         self.keys: dict[View, str] = {}  # of views in the store: these need no decoding
         self.failed: dict[Picture, str] = {}
 
     @torch.no_grad()
-    def embed(self, pictures: Sequence[Picture], label: str | None = None) -> Tensor:
-        """Unit vectors of unaugmented pictures under the current weights, on the CPU."""
+    def embed(self, pictures: Sequence[Picture], label: str | None = None, catalog: bool = False) -> Tensor:
+        """Vectors of unaugmented pictures under the current weights, on the CPU."""
         vectors, done = torch.empty(0), 0
         for hidden in self.lower(map(View, progress(pictures, label, unit="image") if label else pictures)):
-            part = self.encoder.upper(hidden)
+            part = self.encoder.correct(self.encoder.upper(hidden), catalog)
             if not done:
                 vectors = torch.empty(len(pictures), part.shape[1])
             vectors[done : done + len(part)] = part

@@ -12,6 +12,7 @@ import transformers
 from safetensors.torch import load_file
 
 from cli import UserError, positive, whole_file
+from correction import Correction
 from encoder import FAMILIES, Encoder, check_size, load_backbone, pretrained
 
 VERSION = 1
@@ -25,6 +26,8 @@ def save_checkpoint(path: Path, encoder: Encoder, record: Record) -> None:
         encoder.model.save_pretrained(folder)
         weights = {name: w for file in Path(folder).glob("*.safetensors") for name, w in load_file(file).items()}
         config = json.loads(Path(folder, "config.json").read_text())
+        if encoder.correction:
+            record = record | {"correction": {name: t.cpu() for name, t in encoder.correction.named_buffers()}}
         save_file(
             path, "checkpoint", record | dict(config=config, weights=weights, preprocessing=encoder.preprocessing)
         )
@@ -39,6 +42,8 @@ def load_checkpoint(path: Path, size: int | None = None) -> tuple[Encoder, Recor
         model = pretrained(getattr(transformers, family.model), None, config=config, state_dict=record.pop("weights"))
         encoder = Encoder(model, **preprocessing)
         encoder.unfreeze(record["settings"]["train_blocks"])
+        if "correction" in record:
+            encoder.correction = Correction(**record.pop("correction")).to(encoder.device)
     except (KeyError, TypeError, ValueError) as error:
         raise UserError(f"{path} is a damaged checkpoint ({error!r:.80}): copy or train it again") from None
     return encoder, record

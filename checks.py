@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cli import UserError, note, progress
-from images import BadImage, Picture, cut, decode, file_digest, in_threads, shelf_photo
+from images import BadImage, Picture, cut, decode, file_digest, shelf_photo
 from inputs import Catalog, Crops, read_catalog, read_crops
+from streams import batches, in_threads
 
 
 class Data(NamedTuple):
@@ -80,7 +81,8 @@ def inspect(pictures: list[Picture], decoded: set[Picture]) -> list[Picture]:
     order = sorted(range(len(pictures)), key=lambda i: pictures[i].path)
     files = [list(rows) for _, rows in groupby(order, lambda i: pictures[i].path)]
     inspected = list(pictures)
-    for results in in_threads(inspect_file, progress(files, "checking", unit="file"), 4):
+    chunks = batches(progress(files, "checking", unit="file"), 16)
+    for results in in_threads(lambda chunk: [result for rows in chunk for result in inspect_file(rows)], chunks, 4):
         for i, picture in results:
             inspected[i] = picture
     return inspected

@@ -40,9 +40,10 @@ class Triplet(NamedTuple):
     query: View
     positive: View
     negatives: tuple[View, ...]  # the paper has one
+    rivals: tuple[View, ...] = ()  # for softmax.py; the paper has none
 
     def views(self) -> tuple[View, ...]:
-        return self.query, self.positive, *self.negatives
+        return self.query, self.positive, *self.negatives, *self.rivals
 
 
 def render(image: Image.Image, view: View, size: int) -> np.ndarray:

@@ -16,6 +16,7 @@ from transformers.image_processing_base import ImageProcessingMixin
 
 import shortcuts
 from cli import UserError
+from correction import Correction
 
 
 class Family(NamedTuple):
@@ -59,6 +60,7 @@ class Encoder(nn.Module):
         self.head = [model.get_submodule(name) for name in FAMILIES[self.kind].head]
         self.cut = len(self.blocks)  # the blocks below it are frozen
         self.tuned = False  # whether anything trains; if not, `lower` is the whole network
+        self.correction: Correction | None = None
         self.mean, self.std = (255 * torch.tensor(c, device=self.device)[:, None, None] for c in (mean, std))
         if self.kind == "siglip_vision_model":
             shortcuts.single_probe(model.head.attention)
@@ -67,7 +69,7 @@ class Encoder(nn.Module):
         shortcuts.keep_freed_memory()
         self.to(self.device).eval().requires_grad_(False)
 
-    def unfreeze(self, blocks: int | None) -> None:
+    def unfreeze(self, blocks: int | None, head: str = "whole") -> None:
         """Train the head and the top `blocks` blocks; None is the paper's upper half."""
         depth = len(self.blocks)
         if blocks is not None and blocks > depth:
@@ -76,10 +78,17 @@ class Encoder(nn.Module):
         self.requires_grad_(False)
         for module in self.blocks[self.cut :] + self.head:
             module.requires_grad_(True)
+        if head == "attention" and self.kind == "siglip_vision_model":  # only where to look, and what to take
+            for name, weights in nn.ModuleList(self.head).named_parameters():
+                weights.requires_grad_("probe" in name or "in_proj" in name)
 
-    def forward(self, pixels: Tensor) -> Tensor:
-        """uint8 [images, size, size, 3] -> float32 unit vectors."""
-        return self.upper(self.lower(pixels))
+    def forward(self, pixels: Tensor, catalog: bool = False) -> Tensor:
+        """uint8 [images, size, size, 3] -> float32 vectors of crops, or of catalog images."""
+        return self.correct(self.upper(self.lower(pixels)), catalog)
+
+    def correct(self, vectors: Tensor, catalog: bool) -> Tensor:
+        """Only a finished model has a correction; see correction.py."""
+        return self.correction(vectors, catalog) if self.correction else vectors
 
     def lower(self, pixels: Tensor) -> Tensor:
         x = (pixels.to(self.device).permute(0, 3, 1, 2).float() - self.mean) / self.std
@@ -126,7 +135,9 @@ class Encoder(nn.Module):
 
     def fingerprint(self, frozen_part: bool = False) -> str:
         """Of the weights and preprocessing. Names are left out: transformers renames parameters."""
-        weights = (p for p in self.parameters() if not (frozen_part and p.requires_grad))
+        weights = {*self.parameters(), *(self.correction.buffers() if self.correction else ())}
+        if frozen_part and self.tuned:
+            weights = set(self.parameters()) - set(nn.ModuleList(self.blocks[self.cut :] + self.head).parameters())
         return fingerprint(weights, [self.kind, self.preprocessing])
 
 

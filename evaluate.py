@@ -14,15 +14,15 @@ from checks import Data, leakage, load_data
 from cli import UserError, new_parser, run_command, table, write_json
 from common import rank_products
 from encoder import Encoder
-from metrics import Scored, interval, places, summarise
+from metrics import Scored, accuracy, interval, places, summarise
 from report import evaluation_report
 from settings import add_speed_flags
-from sheets import add_columns_flag
+from sheets import add_columns_flag, read_ids
 
 
 def score(name: str, embedder: Embedder, record: Record, data: Data, split: str) -> Scored:
     catalog, crops = data.catalog, data.crops[split]
-    images = embedder.embed(catalog.images, "catalog")
+    images = embedder.embed(catalog.images, "catalog", catalog=True)
     ranking = rank_products(embedder.embed(crops, split), images, catalog.owner)  # Eq. 1
     labels = catalog.labels(crops)
     unusable = [i for i, crop in enumerate(crops) if crop.problem or crop in embedder.failed]
@@ -53,7 +53,7 @@ def describe(figures: dict[str, Any], brief: bool) -> str:
         f"per image:  top-1 {figures['top1']:.1f} (95% interval {low:.1f} to {high:.1f})  top-5 {figures['top5']:.1f}",
         f"macro over {over}:  top-1 {figures['macro_top1']:.1f}  top-5 {figures['macro_top5']:.1f}",
     ]
-    for kind in ("seen", "unseen"):
+    for kind in ("seen", "unseen", "subset"):
         if row := figures.get(kind):
             parts.append(
                 f"{kind} products:  top-1 {row['top1']:.1f}  top-5 {row['top5']:.1f}  ({row['queries']} crops)"
@@ -101,6 +101,7 @@ def main(argv: list[str] | None = None) -> None:
         metavar="MODEL",
         help="other checkpoints or backbones; the report shows the first",
     )
+    parser.add_argument("--subset", type=Path, metavar="FILE", help="also score the crops of these product ids apart")
     parser.add_argument("--brief", action="store_true", help="leave out the per-category table")
     parser.add_argument("--json", type=Path, metavar="FILE")
     parser.add_argument("--report", type=Path, metavar="FILE.html")
@@ -115,8 +116,13 @@ def main(argv: list[str] | None = None) -> None:
     if not (crops := data.crops[args.split]):
         raise UserError(f"the data has no {args.split} crops: add some, or choose another --split")
 
+    listed = read_ids(args.subset, data.catalog.ids, args.columns) if args.subset else set()
+
     def run(name: str, encoder: Encoder, record: Record) -> Scored:
-        return score(name, Embedder(encoder, args.cache_gb, args.workers), record, data, args.split)
+        scored = score(name, Embedder(encoder, args.cache_gb, args.workers), record, data, args.split)
+        if rows := [i for i, crop in enumerate(crops) if crop.product in listed]:
+            scored.figures["subset"] = accuracy(scored.place[rows])
+        return scored
 
     scored = run(str(args.ckpt or args.backbone), encoder, record)
     own_backbone = record.get("settings", {}).get("backbone")  # is compared at the size it was tuned at

@@ -10,10 +10,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from cache import Embedder, batches
+from cache import Embedder
 from common import Triplet
 from settings import Settings
 from steps import TOTALS, distinct_views, readable, summed_loss
+from streams import batches
 
 # With a share a of its images active, the trainable part costs 1 + 3a forward passes here and 3
 # in the plain step. They meet at 2/3 of the images, which takes a little over half of the triplets.

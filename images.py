@@ -5,13 +5,10 @@ import io
 import math
 import threading
 import warnings
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
@@ -31,8 +28,6 @@ with suppress(ImportError):
 
 WHITE = (255, 255, 255)
 Box = tuple[float, float, float, float]
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 class Picture(NamedTuple):
@@ -164,18 +159,3 @@ def shelf_photo(path: str) -> Image.Image:
 @lru_cache(maxsize=4)
 def photo_slot(path: str, changed: int) -> tuple[threading.Lock, list[Image.Image]]:
     return threading.Lock(), []
-
-
-def in_threads(work: Callable[[Item], Result], items: Iterable[Item], workers: int) -> Iterator[Result]:
-    """map() on loader threads, in order and a bounded way ahead. Pillow releases the GIL."""
-    if workers == 0:
-        yield from map(work, items)
-        return
-    with ThreadPoolExecutor(workers) as pool:
-        ahead: deque[Future[Result]] = deque()
-        for item in items:
-            ahead.append(pool.submit(work, item))
-            if len(ahead) > 16 * workers:
-                yield ahead.popleft().result()
-        while ahead:
-            yield ahead.popleft().result()

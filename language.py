@@ -9,11 +9,12 @@ import transformers
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from cache import Store, batches
+from cache import Store
 from cli import UserError, note, progress
 from encoder import default_device, fingerprint, from_hub, pretrained
 from images import Picture, load_image, pad_to_square
 from sheets import read_text
+from streams import batches
 
 # The first is the "one prompt" of Table I.
 TEMPLATES = [

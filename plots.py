@@ -19,7 +19,12 @@ def umap_figure(
     if shown.sum() < 5:
         raise UserError("--umap needs at least five test photos")
     points = umap.UMAP(
-        n_neighbors=min(15, shown.sum() - 1), metric="cosine", min_dist=0.6, random_state=0, n_jobs=1
+        n_neighbors=min(15, shown.sum() - 1),
+        metric="cosine",
+        min_dist=0.6,
+        random_state=0,
+        n_jobs=1,
+        compatibility_layout=True,
     ).fit_transform(vectors[shown])
     figure = figures.Figure(figsize=(11, 5.6), layout="constrained")
     panels = {"Images: the true class": labels[shown], "Prompts: the predicted class": predicted[shown]}

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cache import Embedder, batches
+from cache import Embedder
 from calibration import fit_rule
 from checkpoints import add_model_flags, load_model
 from checks import inspect, list_problems, load_crops
@@ -25,6 +25,7 @@ from recognizer import Prediction, Recognizer
 from report import PredictionReport
 from settings import add_speed_flags, number
 from sheets import BOX, add_columns_flag, read_ids, write_table
+from streams import batches
 from sync import sync
 
 

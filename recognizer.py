@@ -15,13 +15,14 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from cache import Embedder, batches
+from cache import Embedder
 from calibration import Rule
 from cli import UserError
 from common import rank_products
 from images import Picture, load_image, pad_to_square
 from index_file import load_index_model, read_index
-from prototypes import class_means
+from prototypes import among_packshots, class_means
+from streams import batches
 
 
 class Match(NamedTuple):
@@ -57,7 +58,7 @@ class Recognizer:
             first = start + np.unique(self.owner[start:], return_index=True)[1]
             self.entries[start:] = [self.entries[i] for i in first]
             self.vectors = self.vectors[: len(self.entries)]
-            self.vectors[start:] = self.facts["prototype_weight"] * means
+            self.vectors[start:] = among_packshots(means, owners, self.vectors[:start], self.owner[:start])
             self.owner = np.concatenate([self.owner[:start], owners])
         self.rule, self.warning = (
             None,

@@ -16,6 +16,7 @@ from checkpoints import Record, load_checkpoint, read_file, save_checkpoint
 from checks import Data, leakage, load_data
 from cli import UserError, leader, note
 from common import passes_filter
+from correction import FEWEST_CROPS, FEWEST_PRODUCTS, draw_bank, fit_correction
 from encoder import fingerprint, load_backbone
 from images import Picture
 from inputs import Catalog
@@ -40,7 +41,8 @@ class Run:
             raise UserError(f"{args.ckpt} holds {self.parent['settings']['backbone']}: drop --backbone")
         if not self.parent:
             self.encoder = load_backbone(settings.backbone, settings.size)
-        self.encoder.unfreeze(settings.train_blocks)
+        self.encoder.unfreeze(settings.train_blocks, settings.head)
+        self.encoder.correction = None  # it is fitted anew after stage 3
         self.embedder = Embedder(self.encoder, args.cache_gb, args.workers)
 
         self.root = Path(args.data or self.parent["data"]).resolve()
@@ -114,6 +116,19 @@ class Run:
         """Each process embeds a share, and all get the whole."""
         parts = ranks.gather(self.embedder.embed(ranks.my_share(pictures), label))
         return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def correct(self) -> None:
+        """Fit the correction to the weights as they are now."""
+        rows = np.flatnonzero(self.kept)
+        rows = rows[draw_bank(self.labels[rows])]
+        products = np.unique(self.labels[rows])
+        if len(products) < FEWEST_PRODUCTS or len(rows) < FEWEST_CROPS:
+            note(f"no correction for new products: it needs {FEWEST_CROPS} crops of {FEWEST_PRODUCTS} products")
+            return
+        crops = self.embed([self.crops[i] for i in rows], "correction")
+        images = self.embed([self.catalog.images[i] for p in products for i in self.catalog.views(p)], "correction")
+        correction = fit_correction(crops, self.labels[rows], images, self.settings.crowding)
+        self.encoder.correction = correction.to(self.encoder.device)
 
     def earlier(self, path: Path, kind: str) -> Record | None:
         """What this same run left at `path`. Another run's file stops us, unless it is to be replaced."""

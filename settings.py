@@ -67,6 +67,11 @@ class Settings:
     categories: int | None = setting(
         None, AUTO_COUNT, "Table 2: train on so many categories, drawn by the seed; auto is all"
     )
+    head: str = setting("whole", ("whole", "attention"), "what trains of SigLIP's pooling head; ours")
+    loss: str = setting("triplet", ("triplet", "softmax"), "triplet is the paper's Eq. 2")
+    temperature: float = setting(0.05, number(float, 1e-3), "of the softmax; ours")
+    correction: str = setting("on", ("on", "off"), "after stage 3, guard products that come later; ours")
+    crowding: float = setting(0.4, SHARE, "in the correction: more favours new products over trained ones; ours")
     seed: int = setting(0, number(int, 0), "of sampling and augmentation")
 
     @property
@@ -85,6 +90,17 @@ PRESETS: dict[str, dict[str, Any]] = {
         neighbors=50,
         threshold=0.85,
         augment=1.0,
+        correction="off",
+    ),
+    "best": dict(
+        train_blocks=0,
+        head="attention",
+        loss="softmax",
+        batch=64,
+        base_rate=1.2e-3,
+        augment=0.0,
+        augment_crops=0.0,
+        copies=4,
     ),
 }
 

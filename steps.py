@@ -6,11 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cache import Embedder, batches
+from cache import Embedder
 from common import Draw, Triplet, View, squared_distance, triplet_loss
 from images import Picture
 from runs import Run
 from settings import Settings
+from softmax import add_rivals, softmax_loss
+from streams import batches
 
 TOTALS = ("triplets", "loss", "active", "positive", "negative")  # what a step adds up for the log
 
@@ -34,9 +36,12 @@ def summed_loss(
     if not triplets:
         return vectors.sum() * 0, torch.zeros(len(TOTALS))
     place = {view: i for i, view in enumerate(views)}
-    rows = vectors[torch.tensor([[place[view] for view in triplet.views()] for triplet in triplets])]
+    rows = vectors[torch.tensor([[place[view] for view in (t.query, t.positive, *t.negatives)] for t in triplets])]
     query, positive, negatives = rows[:, :1], rows[:, 1:2], rows[:, 2:]
-    losses = triplet_loss(query, positive, negatives, settings.margin).mean(dim=1)
+    if settings.loss == "triplet":
+        losses = triplet_loss(query, positive, negatives, settings.margin).mean(dim=1)
+    else:
+        losses = softmax_loss(triplets, place, vectors, settings.temperature)
     distances = [squared_distance(query, other).mean(dim=1) for other in (positive, negatives)]
     sums = torch.stack([torch.ones_like(losses), losses, losses > 0, *distances]).sum(dim=1)
     return losses.sum(), sums.detach().cpu()
@@ -67,4 +72,5 @@ def make_triplets(run: Run, draw: Draw, step: int) -> list[Triplet]:
     def image(i: int) -> View:
         return view(run.catalog.images[i], settings.augment, i, 2)
 
-    return [Triplet(query(q), image(p), tuple(map(image, ns))) for q, p, ns in zip(*draw, strict=True)]
+    triplets = [Triplet(query(q), image(p), tuple(map(image, ns))) for q, p, ns in zip(*draw, strict=True)]
+    return triplets if settings.loss == "triplet" else add_rivals(triplets, run.catalog)

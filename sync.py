@@ -8,15 +8,17 @@ import os
 import sqlite3
 from collections import Counter
 from collections.abc import Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from cache import Embedder, batches
+from cache import Embedder
 from checks import list_problems, load_crops
 from cli import UserError, note, progress
 from images import BadImage, Picture, file_digest
 from index_file import Entry, connect, read_entries, read_facts, transaction, write_facts
 from inputs import read_catalog
+from streams import batches
 
 
 def sync(
@@ -47,7 +49,7 @@ def sync(
 
         stored = vector_ids(db, fingerprint)
         todo = {e.content: p for p, e in zip(pictures, entries, strict=True) if e.content and e.content not in stored}
-        embedded = embed_and_store(db, embedder, fingerprint, todo)
+        embedded = embed_and_store(db, embedder, fingerprint, todo, {e.content for e in entries if e.is_photo})
         stored = vector_ids(db, fingerprint) if todo else stored
 
         new, unreadable = [], []
@@ -145,18 +147,21 @@ def vector_ids(db: sqlite3.Connection, fingerprint: str) -> dict[str, int]:
     return dict(db.execute("SELECT content, id FROM vectors WHERE model = ?", [fingerprint]))
 
 
-def embed_and_store(db: sqlite3.Connection, embedder: Embedder, fingerprint: str, todo: dict[str, Picture]) -> int:
+def embed_and_store(
+    db: sqlite3.Connection, embedder: Embedder, fingerprint: str, todo: dict[str, Picture], photos: set[str]
+) -> int:
     count = 0
-    for batch in batches(progress(todo, "embedding", unit="image"), 8 * embedder.chunk):
-        vectors = embedder.embed([todo[content] for content in batch]).numpy().astype("<f4")
-        rows = [
-            (fingerprint, content, vector.tobytes())
-            for content, vector in zip(batch, vectors, strict=True)
-            if todo[content] not in embedder.failed
-        ]
-        with transaction(db):
-            db.executemany("INSERT OR IGNORE INTO vectors (model, content, vector) VALUES (?, ?, ?)", rows)
-        count += len(rows)
+    for is_photo, contents in groupby(progress(todo, "embedding", unit="image"), photos.__contains__):
+        for batch in batches(contents, 8 * embedder.chunk):
+            vectors = embedder.embed([todo[content] for content in batch], catalog=not is_photo).numpy()
+            rows = [
+                (fingerprint, content, vector.astype("<f4").tobytes())
+                for content, vector in zip(batch, vectors, strict=True)
+                if todo[content] not in embedder.failed
+            ]
+            with transaction(db):
+                db.executemany("INSERT OR IGNORE INTO vectors (model, content, vector) VALUES (?, ?, ?)", rows)
+            count += len(rows)
     return count
 
 

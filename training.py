@@ -40,7 +40,7 @@ def train(run: Run, sample: Callable[[Generator], Draw], choose: Callable[[Draw]
     """Train on `sample`'s triplets, drawn anew each epoch; `choose` may revise them in each step."""
     if run.finished:
         note(f"{run.result} is already this run's result")
-        run.encoder.load_state_dict(load_checkpoint(run.result)[0].state_dict())
+        run.encoder.model.load_state_dict(load_checkpoint(run.result)[0].model.state_dict())
         return
     settings, size = run.settings, run.settings.step_size
     optimizer = make_optimizer(run)
@@ -176,6 +176,8 @@ def finish(run: Run, state: State) -> None:
     if run.val:
         run.encoder.model.load_state_dict(state.best_weights, strict=False)
         summary = f": the weights of step {state.best_step} of {state.step}, validation top-1 {state.best_top1:.1f}"
+    if run.stage == 3 and run.settings.correction == "on":
+        run.correct()
     run.save(state.log)
     if leader():
         run.unfinished.unlink(missing_ok=True)

@@ -8,6 +8,7 @@ from kit import FAMILIES, call, make_data, make_model, stage1_flags
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ |= {"CAT2REAL_CACHE": str(tmp_path_factory.mktemp("cache")), "OMP_NUM_THREADS": "1"}
+    os.environ["NUMBA_DISABLE_JIT"] = "1"  # compiling UMAP takes a minute
     torch.set_num_threads(1)
 
 

@@ -10,6 +10,7 @@ from PIL import Image, ImageCms
 
 import images
 from images import BadImage, Picture, load_image, pad_to_square
+from streams import in_threads
 
 
 def pixels(path, box=None, size=32, trim=True):
@@ -99,7 +100,7 @@ def test_a_shelf_photo_is_decoded_once(tmp_path, monkeypatch):
     pattern(0).save(tmp_path / "a.png")
     decoded = []
     monkeypatch.setattr(images, "decode", lambda path, decode=images.decode: decoded.append(path) or decode(path))
-    crops = list(images.in_threads(lambda x: pixels(tmp_path / "a.png", (x, 0, 32, 32)), range(20), 4))
+    crops = list(in_threads(lambda x: pixels(tmp_path / "a.png", (x, 0, 32, 32)), range(20), 4))
     assert len(crops) == 20 and len(decoded) == 1
 
 

@@ -1,0 +1,1 @@
+"""Benchmarks and the papers' tables. Run them from the checkout: python -m experiments.NAME"""

@@ -1,0 +1,77 @@
+"""recognize.py on Grocery's test photos: agreement with evaluate, "unknown", and prototypes.
+
+python -m experiments.day_to_day --data data/grocery --ckpt runs/best/enc3.pt
+"""
+
+import csv
+import sys
+import tempfile
+from contextlib import nullcontext, redirect_stdout
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+
+import evaluate
+import recognize
+from cache import Embedder
+from checkpoints import load_model
+from checks import load_data
+from cli import new_parser, run_command, table
+from experiments.tables import rows_of, write_rows
+
+
+def main() -> None:
+    parser = new_parser(__doc__)
+    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--ckpt", type=Path, required=True)
+    parser.add_argument("--cache-gb", default="16")
+    args = parser.parse_args()
+    root, cache = args.data.resolve(), ["--cache-gb", args.cache_gb]
+    catalog, queries = rows_of(root, "catalog.csv"), rows_of(root, "queries.csv")
+    test = [row for row in queries if row["split"] == "test"]
+    truth, unseen = np.array([row["product_id"] for row in test]), (root / "unseen.txt").read_text().split()
+    encoder, record = load_model(args.ckpt)
+    tuned, frozen = ["--ckpt", str(args.ckpt)], ["--backbone", record["settings"]["backbone"]]
+
+    def predict(
+        flags: list[str], products: list[dict[str, str]], crops: list[dict[str, str]] | None = None
+    ) -> np.ndarray:
+        """Each test photo's (accepted, product), from a new index. With no `crops` to enrol, it is calibrated."""
+        with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
+            write_rows(Path(folder, "catalog.csv"), products)
+            write_rows(Path(folder, "queries.csv"), crops or queries)
+            index = ["--index", f"{folder}/index", *cache]
+            recognize.main(["index", *flags, "--data", folder, *index])
+            if crops is None:
+                recognize.main(["calibrate", "--data", folder, *index])
+            recognize.main(["predict", *index, *(row["image"] for row in test), "--out", f"{folder}/out.csv"])
+            with open(f"{folder}/out.csv", encoding="utf-8") as file:
+                return np.array([(row["status"], row["product_id"]) for row in csv.DictReader(file)]).T
+
+    rows = []
+    for name, absent in (("whole catalog", []), ("unseen.txt absent", unseen)):
+        status, answers = predict(tuned, [row for row in catalog if row["product_id"] not in absent])
+        accepted = status == "ok"
+        rows.append(
+            [name, 100 * np.mean((answers == truth)[accepted]), 100 * np.mean(accepted[~np.isin(truth, absent)])]
+        )
+        if not absent:
+            data = load_data(root, splits=["test"])
+            ranking = evaluate.score("", Embedder(encoder, float(args.cache_gb)), record, data, "test").ranking
+            same = np.sum(np.array(data.catalog.ids)[ranking.products[:, 0]] == answers)
+            print(f"predict and evaluate agree on {same} of {len(test)} photos\n")
+    print(table(["index, calibrated for 0.95", "precision", "coverage"], rows), end="\n\n")
+
+    enrolled, rows = [row["product_id"] for row in catalog[::2]], []
+    crops, has_photos = [row for row in queries if row["product_id"] in enrolled], np.isin(truth, enrolled)
+    for name, model in (("frozen", frozen), ("tuned", tuned)):
+        for kind, photos in (("none", "0"), ("plain", "5"), ("corrected", "5")):
+            with patch("recognizer.among_packshots", lambda means, *_: means) if kind == "plain" else nullcontext():
+                right = predict([*model, "--photos", photos], catalog, crops)[1] == truth
+            rows.append([name, kind, 100 * right[has_photos].mean(), 100 * right[~has_photos].mean()])
+    print(table(["model", "prototypes", "top-1, products with 5 photos", "top-1, the others"], rows))
+
+
+if __name__ == "__main__":
+    run_command(main)

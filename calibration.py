@@ -1,10 +1,13 @@
 """When to answer "unknown": a rule fitted on labelled crops for a target precision."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from cli import UserError
+
+Case = tuple[float, float, bool]  # an answer's score, its gap to the runner-up, and whether it is right
 
 
 class Rule(NamedTuple):
@@ -19,18 +22,18 @@ class Rule(NamedTuple):
 
 
 def fit_rule(
-    present: np.ndarray, missing: np.ndarray, precision: float, missing_share: float
+    present: Sequence[Case], missing: Sequence[Case], precision: float, missing_share: float
 ) -> tuple[Rule, float, float]:
     """The rule that answers the most at `precision`, with its precision and coverage on these crops.
 
-    Rows are (score, gap, right). `present` has the crops as they are; `missing` has them with their
-    true product hidden, which is how a product that the catalog lacks looks.
+    `present` has the crops as they are. `missing` has them with their true product hidden, which is
+    how a product that the catalog lacks looks.
     """
     from sklearn.linear_model import LogisticRegression  # slow to import, and predict does without
 
-    if not present[:, 2].any():
+    if not any(right for *_, right in present):
         raise UserError("no labelled crop is recognised rightly, so nothing can be calibrated")
-    cases = np.concatenate([present, missing])
+    cases = np.array([*present, *missing], dtype=float)
     features, right = cases[:, :2], cases[:, 2] > 0
     is_present = np.arange(len(cases)) < len(present)
     weight = np.where(is_present, 1 - missing_share, missing_share * len(present) / max(1, len(missing)))
@@ -52,5 +55,5 @@ def fit_rule(
             f"{supported.max():.3f}. Label more crops, tune the model, or lower --precision"
         )
     last = np.flatnonzero(supported >= precision)[-1]
-    rule = Rule(*direction.tolist(), float(confidence[order[last : last + 2]].mean()))
+    rule = Rule(float(direction[0]), float(direction[1]), float(confidence[order[last : last + 2]].mean()))
     return rule, float(correct[last] / answered[last]), float(is_present[order[: last + 1]].sum() / len(present))

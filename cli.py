@@ -71,6 +71,10 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 @contextmanager
 def whole_file(path: Path) -> Iterator[Path]:
     """Yield a scratch path that takes the place of `path` once it is completely written."""
+    if path.exists() and not path.is_file():  # such as /dev/stdout, which must not be replaced
+        yield path
+        return
+    path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".partial-{path.name}")
     try:

@@ -39,7 +39,7 @@ def embed_folds(
     data: Data, classes: Sequence[str], backbones: Sequence[str], size: int | None, cache_gb: float, workers: int | None
 ) -> tuple[Fold, Fold]:
     """Train and test. Each backbone gives a unit vector, and these are joined into one."""
-    pictures, parts, trained = data.crops["train"] + data.crops["test"], [], set()
+    pictures, parts, trained = data.crops["train"] + data.crops["test"], [], set[int]()
     for name in backbones:
         encoder, record = load_model(name, size)
         parts.append(Embedder(encoder, cache_gb, workers).embed(pictures, name))
@@ -70,7 +70,8 @@ def without_images(data: Data, root: Path, path: Path) -> Data:
     listed = {(root / name.strip().strip('"').replace("\\", "/")).resolve() for name in names if name.strip()}
     if strangers := listed - {Path(p.path).resolve() for crops in data.crops.values() for p in crops}:
         raise UserError(
-            f"{path}: {len(strangers)} images are not in the data, such as {min(strangers)}. Give paths relative to {root}"
+            f"{path}: {len(strangers)} images are not in the data, such as {min(strangers)}. "
+            f"Give paths relative to {root}"
         )
     return data._replace(
         crops={s: [p for p in crops if Path(p.path).resolve() not in listed] for s, crops in data.crops.items()}

@@ -14,7 +14,8 @@ from images import BadImage, Picture, load_image
 
 COLOURS = ("#1f6fb2", "#c8571b", "#2b8a57")
 STYLE = """
-body{font:15px/1.45 system-ui,sans-serif;color:#1c2126;background:#fff;max-width:1100px;margin:auto;padding:16px;overflow-wrap:anywhere}
+body{font:15px/1.45 system-ui,sans-serif;color:#1c2126;background:#fff;max-width:1100px;margin:auto;padding:16px}
+body{overflow-wrap:anywhere}
 h2{margin:1.8em 0 .3em;border-bottom:1px solid #d9dee3}p{color:#4d5761;margin:.4em 0}
 .warning{color:#8a2400;background:#fff1e8;padding:8px}
 .tiles,.charts,.row{display:flex;flex-wrap:wrap;gap:10px;margin:10px 0}
@@ -29,8 +30,9 @@ th,td{padding:3px 8px;text-align:right;border-bottom:1px solid #e6eaee}th{positi
 td+td,th+th{white-space:nowrap}th:first-child,td:first-child{text-align:left}
 .chart{flex:1 1 300px;max-width:520px}svg{width:100%;display:block}.chart text{font-size:12px;fill:#4d5761}
 .shelf{position:relative;display:inline-block}.shelf img{max-width:100%;display:block}
-.box{position:absolute;box-sizing:border-box;border:2px solid var(--c);--c:#b06a00;overflow:hidden;font-size:11px;line-height:1.15}
-.box.ok{--c:#1d7244}.box span{background:var(--c);color:#fff}.box:hover{overflow:visible;z-index:1}
+.box{position:absolute;box-sizing:border-box;border:2px solid var(--c);--c:#b06a00;overflow:hidden}
+.box{font-size:11px;line-height:1.15}.box.ok{--c:#1d7244}.box span{background:var(--c);color:#fff}
+.box:hover{overflow:visible;z-index:1}
 """
 
 

@@ -14,15 +14,15 @@ from pathlib import Path
 import numpy as np
 
 from cache import Embedder
-from calibration import fit_rule
+from calibration import Case, fit_rule
 from checkpoints import add_model_flags, load_model
 from checks import inspect, list_problems, load_crops
 from cli import UserError, new_parser, note, positive, progress, run_command
 from images import Picture
 from index_file import connect, describe_model, read_facts, transaction, write_facts
 from inputs import image_files, read_boxes
+from prediction_report import PredictionReport
 from recognizer import Prediction, Recognizer
-from report import PredictionReport
 from settings import add_speed_flags, number
 from sheets import BOX, add_columns_flag, read_ids, write_table
 from streams import batches
@@ -49,17 +49,15 @@ def calibrate(args: argparse.Namespace) -> None:
     if not (crops := [crop for crop in crops if not crop.problem and crop.digest not in familiar]):
         raise UserError(f"{args.data} has no usable validation crops: label some with the split val")
 
-    present: list[tuple[float, float, bool]] = []
-    missing: list[tuple[float, float, bool]] = []
+    present: list[Case] = []
+    missing: list[Case] = []
     for crop, matches in zip(crops, recognizer.search(recognizer.embedder.embed(crops, "val"), 8), strict=True):
         hidden = [match for match in matches if match.product_id != crop.product]
         for cases, found in ((present, matches if crop.product in recognizer.number else []), (missing, hidden)):
             if found:
                 same, lead = recognizer.tied(found)
                 cases.append((found[0].score, lead, any(match.product_id == crop.product for match in same)))
-    rule, precision, coverage = fit_rule(
-        *(np.reshape(c, (-1, 3)) for c in (present, missing)), args.precision, args.missing_share
-    )
+    rule, precision, coverage = fit_rule(present, missing, args.precision, args.missing_share)
 
     with connect(args.index) as db, transaction(db):
         if read_facts(db)["model"]["fingerprint"] != recognizer.facts["model"]["fingerprint"]:
@@ -75,7 +73,7 @@ def calibrate(args: argparse.Namespace) -> None:
             ),
         )
     print(
-        f"on {len(crops)} validation crops, if {args.missing_share:.0%} of crops show a product that the catalog lacks:\n"
+        f"on {len(crops)} validation crops, if {args.missing_share:.0%} show a product that the catalog lacks:\n"
         f"precision {precision:.1%} (target {args.precision:.1%})\n"
         f"coverage {coverage:.1%} of the crops of indexed products"
     )

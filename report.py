@@ -1,138 +1,111 @@
-"""The HTML reports of evaluate.py and of predict. Every list is capped, so their size is bounded."""
+"""The HTML report of evaluate.py. Every list is capped, so its size is bounded."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from images import BadImage, Picture, shelf_photo
+from images import Picture
 from inputs import Catalog
 from metrics import Scored
-from page import Html, cards, chart, data_url, figure, grid, section, tag, tiles, write_page
-from recognizer import Prediction
+from page import Html, cards, chart, figure, grid, section, tag, tiles, write_page
 
-EXAMPLES, TABLE_ROWS, CROPS, SHELVES, BOXES = 24, 200, 100, 8, 400
+EXAMPLES, TABLE_ROWS = 12, 200
 
 
-def evaluation_report(path: Path, catalog: Catalog, crops: list[Picture], model: Scored, other: Scored | None) -> None:
-    figures = model.figures
+class Gallery(NamedTuple):
+    """The sections that show pictures."""
 
-    def product(image: int, title: str, kind: str = "") -> Html:
-        picture = catalog.images[image]
-        return figure(picture, title, catalog.names.get(picture.product, picture.product), kind)
+    catalog: Catalog
+    crops: list[Picture]
 
-    def packshot(product_id: str, title: str) -> Html:
-        number = catalog.number.get(product_id)
-        return figure(None, title, product_id) if number is None else product(catalog.primary[number], title)
+    def errors(self, model: Scored) -> Html:
+        wrong = [i for i in np.argsort(-gaps(model), kind="stable") if model.place[i] and not self.crops[i].problem]
+        rows = []
+        for i in self.varied(wrong):
+            matches = [self.match(model, i, rank, f"#{rank + 1}") for rank in range(model.ranking.images.shape[1])]
+            rows.append([self.crop(i), self.packshot(self.crops[i].product, "true product"), *matches])
+        return section("Worst errors", "The most confident wrong answers, one for a product.", cards(rows, wide=True))
 
-    def crop(i: int) -> Html:
-        caption = crops[i].problem or catalog.names.get(crops[i].product, crops[i].product)
-        return figure(crops[i]._replace(problem=""), "crop", caption, "crop")
+    def confusions(self, model: Scored) -> Html:
+        answers = zip(self.crops, model.ranking.products[:, 0], model.place, strict=True)
+        pairs = Counter((crop.product, self.catalog.ids[p]) for crop, p, place in answers if place and not crop.problem)
+        rows = (
+            [self.packshot(true, f"{count} of"), self.packshot(taken, "taken for")]
+            for (true, taken), count in pairs.most_common(EXAMPLES)
+        )
+        return section("Most confused pairs", "The true product, and what its crops were taken for.", cards(rows))
 
-    def match(scored: Scored, i: int, rank: int, title: str) -> Html:
-        kind = "right" if scored.place[i] == rank else "wrong" if rank == 0 else ""
-        return product(scored.ranking.images[i, rank], f"{title} {scored.ranking.scores[i, rank]:.3f}", kind)
+    def side_by_side(self, a: Scored, b: Scored) -> Html:
+        """The paper's Figure 4."""
+        only_a, only_b = (self.varied(np.flatnonzero((x.place == 0) & (y.place > 0))) for x, y in ((a, b), (b, a)))
+        rows = ([self.crop(i), self.match(a, i, 0, "A"), self.match(b, i, 0, "B")] for i in only_a + only_b)
+        first, second = (f"{model.figures['model']} (top-1 {model.figures['top1']:.1f})" for model in (a, b))
+        return section("Two models", f"Crops that only one gets right. A is {first}; B is {second}.", cards(rows))
 
-    def varied(rows: Sequence[int] | np.ndarray, count: int) -> list[int]:
+    def dropped(self, model: Scored) -> Html:
+        rows = (
+            [figure(Picture(file, box), f"score {score:.3f}", Path(file).name, "crop"), self.packshot(label, "label")]
+            for file, box, label, score in model.record.get("dropped", [])[: 2 * EXAMPLES]
+        )
+        return section("Crops that the filter dropped", "The lowest scores first. Look for wrong labels.", cards(rows))
+
+    def shared(self) -> Html:
+        catalog, rows = self.catalog, []
+        for digest, owners in list(catalog.shared.items())[:EXAMPLES]:
+            images = [i for p in sorted(owners) for i in catalog.views(p) if catalog.images[i].digest == digest]
+            rows.append([self.image(i, "listed under") for i in images[:7]])
+        explanation = f"No model can tell these apart; {len(catalog.shared)} in all."
+        return section("Images shared between products", explanation, cards(rows, wide=True))
+
+    def varied(self, rows: Iterable[int]) -> list[int]:
         """The first rows, at most one for a product."""
         first: dict[str, int] = {}
         for i in rows:
-            first.setdefault(crops[i].product, i)
-        return list(first.values())[:count]
+            first.setdefault(self.crops[i].product, i)
+        return list(first.values())[:EXAMPLES]
 
-    surest = np.argsort(-gaps(model), kind="stable")
-    errors = [i for i in surest if model.place[i] > 0 and not crops[i].problem]
-    pairs = Counter((crops[i].product, catalog.ids[model.ranking.products[i, 0]]) for i in errors)
-    ranks = range(model.ranking.images.shape[1])
-    categories = sorted(figures["per_category"].items(), key=lambda item: item[1]["top1"])
-    models = {"A": model, "B": other} if other else {"": model}
-    differing = [
-        i
-        for wins, loses in ((model, other), (other, model))
-        if wins and loses
-        for i in varied(np.flatnonzero((wins.place == 0) & (loses.place > 0)), EXAMPLES // 2)
+    def crop(self, i: int) -> Html:
+        return figure(self.crops[i], "crop", Path(self.crops[i].path).name, "crop")
+
+    def image(self, i: int, title: str, kind: str = "") -> Html:
+        picture = self.catalog.images[i]
+        return figure(picture, title, self.catalog.names.get(picture.product, picture.product), kind)
+
+    def packshot(self, product: str, title: str) -> Html:
+        number = self.catalog.number.get(product)
+        return figure(None, title, product) if number is None else self.image(self.catalog.primary[number], title)
+
+    def match(self, model: Scored, i: int, rank: int, title: str) -> Html:
+        kind = "right" if model.place[i] == rank else "wrong" if rank == 0 else ""
+        return self.image(model.ranking.images[i, rank], f"{title} {model.ranking.scores[i, rank]:.3f}", kind)
+
+
+def evaluation_report(path: Path, catalog: Catalog, crops: list[Picture], model: Scored, other: Scored | None) -> None:
+    gallery = Gallery(catalog, crops)
+    curves = {"A": precision_curve(model), "B": precision_curve(other)} if other else {"": precision_curve(model)}
+    precision = chart("Precision, %", "crops answered, %", curves)
+    parts = [
+        *headline(model.figures),
+        gallery.errors(model),
+        gallery.confusions(model),
+        gallery.side_by_side(model, other) if other else Html(),
+        categories(model.figures),
+        section("Precision against coverage", "Answering only the crops with the widest gap to the next.", precision),
+        section("Training", "Steps are counted through the stages.", training_charts(model.record.get("log", []))),
+        gallery.dropped(model),
+        gallery.shared(),
     ]
-    write_page(
-        path,
-        "cat2real evaluation",
-        [
-            *headline(figures),
-            section(
-                "Worst errors",
-                "The wrong answers given with the most confidence, one for a product.",
-                cards(
-                    (
-                        [
-                            crop(i),
-                            packshot(crops[i].product, "true product"),
-                            *(match(model, i, r, f"#{r + 1}") for r in ranks),
-                        ]
-                        for i in varied(errors, EXAMPLES // 2)
-                    ),
-                    wide=True,
-                ),
-            ),
-            section(
-                "Most confused pairs",
-                "The true product, and what its crops were taken for.",
-                cards(
-                    [packshot(true, f"{count} crops of"), packshot(taken, "taken for")]
-                    for (true, taken), count in pairs.most_common(12)
-                ),
-            ),
-            section(
-                "Two models side by side",
-                f"Crops that only one gets right. A is {figures['model']}; B is {other.figures['model']}, with top-1 "
-                f"{other.figures['top1']:.1f}."
-                if other
-                else "",
-                cards([crop(i), *(match(m, i, 0, name) for name, m in models.items())] for i in differing),
-            ),
-            section(
-                figures["macro_over"].capitalize(),
-                f"The worst first; {min(len(categories), TABLE_ROWS)} of {len(categories)}.",
-                grid(
-                    ["", "crops", "top-1", "top-5"],
-                    ((name, row["queries"], row["top1"], row["top5"]) for name, row in categories[:TABLE_ROWS]),
-                ),
-            ),
-            section(
-                "Precision against coverage",
-                "If only the crops with the widest gap to the runner-up are answered.",
-                chart("Precision, %", "crops answered, %", {name: precision_curve(m) for name, m in models.items()}),
-            ),
-            section("Training", "Steps are counted through the stages.", training_charts(model.record.get("log", []))),
-            section(
-                "Crops that the filter dropped",
-                "The lowest scores of the last stage. Look for wrong labels.",
-                cards(
-                    [
-                        figure(Picture(file, box), f"score {score:.3f}", Path(file).name, "crop"),
-                        packshot(label, "labelled as"),
-                    ]
-                    for file, box, label, score in model.record.get("dropped", [])[:EXAMPLES]
-                ),
-            ),
-            section(
-                "Images shared between products",
-                f"No model can tell these apart; {len(catalog.shared)} in all.",
-                cards(
-                    (
-                        [
-                            product(i, "listed under")
-                            for p in sorted(owners)[:7]
-                            for i in catalog.views(p)
-                            if catalog.images[i].digest == digest
-                        ][:7]
-                        for digest, owners in list(catalog.shared.items())[:EXAMPLES]
-                    ),
-                    wide=True,
-                ),
-            ),
-        ],
-    )
+    write_page(path, "cat2real evaluation", parts)
+
+
+def categories(figures: dict[str, Any]) -> Html:
+    rows = [(name, row["queries"], row["top1"], row["top5"]) for name, row in figures["per_category"].items()]
+    worst = sorted(rows, key=lambda row: row[2])[:TABLE_ROWS]
+    explanation = f"The worst first; {len(worst)} of {len(rows)}."
+    return section(figures["macro_over"].capitalize(), explanation, grid(["", "crops", "top-1", "top-5"], worst))
 
 
 def headline(figures: dict[str, Any]) -> list[Html]:
@@ -150,7 +123,7 @@ def headline(figures: dict[str, Any]) -> list[Html]:
     return [
         tag(
             "p",
-            f"{figures['model']}: {figures['queries']} {figures['split']} crops against {figures['products']} products.",
+            f"{figures['model']}: {figures['queries']} {figures['split']} crops, {figures['products']} products.",
         ),
         tiles((label, f"{value:.1f}") for label, value in values),
         *(tag("p", text.format(figures[key]), class_="warning") for key, text in warnings.items() if figures[key]),
@@ -188,74 +161,3 @@ def training_charts(log: list[dict[str, Any]]) -> Html:
         if log
         else Html()
     )
-
-
-class PredictionReport:
-    """Keeps the first few predictions of a stream, and counts the rest."""
-
-    def __init__(self) -> None:
-        self.counts: Counter[str] = Counter()
-        self.crops: list[tuple[Picture, Prediction]] = []
-        self.shelves: dict[str, list[tuple[Picture, Prediction]]] = {}
-
-    def add(self, picture: Picture, prediction: Prediction) -> None:
-        self.counts[prediction.status] += 1
-        if len(self.crops) < CROPS:
-            self.crops.append((picture, prediction))
-        if picture.box and prediction.matches and (picture.path in self.shelves or len(self.shelves) < SHELVES):
-            boxes = self.shelves.setdefault(picture.path, [])
-            if len(boxes) < BOXES:
-                boxes.append((picture, prediction))
-
-    def write(self, path: Path, warning: str) -> None:
-        rows = (
-            [
-                figure(picture, prediction.status, f"{Path(picture.path).name} {prediction.note}", "crop"),
-                *(
-                    figure(match.image, f"#{rank} {match.score:.3f}", match.name or match.product_id)
-                    for rank, match in enumerate(prediction.matches[:5], 1)
-                ),
-            ]
-            for picture, prediction in self.crops
-        )
-        write_page(
-            path,
-            "cat2real predictions",
-            [
-                tiles((status, self.counts[status]) for status in ("ok", "unknown", "ambiguous", "error")),
-                tag("p", warning, class_="warning") if warning else Html(),
-                section(
-                    "Shelves",
-                    f"Up to {SHELVES} photos. Green boxes are accepted.",
-                    *(shelf(*item) for item in self.shelves.items()),
-                ),
-                section(
-                    "Crops",
-                    f"The first {len(self.crops)} of {self.counts.total()}, with their matches.",
-                    cards(rows, wide=True),
-                ),
-            ],
-        )
-
-
-def shelf(path: str, boxes: list[tuple[Picture, Prediction]]) -> Html:
-    try:
-        photo = shelf_photo(path).copy()
-    except BadImage:
-        return Html()
-    marks, (width, height) = [], photo.size
-    for picture, prediction in boxes:
-        x1, y1, x2, y2 = (100 * np.array(picture.box) / [width, height, width, height]).clip(0, 100)
-        best = prediction.matches[0]
-        label = best.name or best.product_id if prediction.status == "ok" else prediction.status
-        marks.append(
-            tag(
-                "div",
-                tag("span", label),
-                class_=f"box {prediction.status}",
-                title=label,
-                style=f"left:{x1:.2f}%;top:{y1:.2f}%;width:{x2 - x1:.2f}%;height:{y2 - y1:.2f}%",
-            )
-        )
-    photo.thumbnail((1100, 1100))
-    return tag("div", tag("p", path), tag("div", tag("img", src=data_url(photo), alt=path), *marks, class_="shelf"))

@@ -120,7 +120,7 @@ def stage_parser(stage: int, doc: str | None) -> argparse.ArgumentParser:
     add_columns_flag(parser)
     method = parser.add_argument_group("settings")
     for item in fields(Settings):
-        options = dict(item.metadata, default=argparse.SUPPRESS)
+        options: dict[str, Any] = dict(item.metadata, default=argparse.SUPPRESS)
         options["help"] += f" (default: {'auto' if item.default is None else item.default})"
         method.add_argument("--" + item.name.replace("_", "-"), **options)
     speed = add_speed_flags(parser)

@@ -82,10 +82,10 @@ def draw_crop(pack: Image.Image, products: list[Product], rng: Random) -> Image.
     draw = ImageDraw.Draw(scene, "RGBA")
     draw.rectangle((0, 250, scene.width, 300), "#dddddd")
     if rng.random() < 0.4:  # a price tag
-        x, y = rng.uniform(30, pack.width + 20), rng.uniform(195, 235)
+        x, y = round(rng.uniform(30, pack.width + 20)), round(rng.uniform(195, 235))
         draw.rectangle((x, y, x + 70, y + 45), "#ffe14d")
         draw.text((x + 8, y + 6), f"{rng.uniform(1, 9):.2f}", "black", ImageFont.load_default(26))
-    x, y = rng.uniform(60, 60 + pack.width), rng.uniform(50, 250)
+    x, y = round(rng.uniform(60, 60 + pack.width)), round(rng.uniform(50, 250))
     for radius in range(rng.randrange(0, 70), 0, -6):  # glare
         draw.circle((x, y), radius, (255, 255, 255, 24))
     corners = (45, 35, 45, 265, pack.width + 75, 265, pack.width + 75, 35)

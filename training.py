@@ -51,7 +51,8 @@ def train(run: Run, sample: Callable[[Generator], Draw], choose: Callable[[Draw]
         for epoch in range(state.step // per_epoch, settings.epochs):
             draw = sample(np.random.default_rng([settings.seed, run.stage, epoch]))
             for start in range(state.step % per_epoch * size, len(draw.queries), size):
-                mine = Draw(*(np.asarray(ranks.my_share(column[start : start + size])) for column in draw))
+                rows = ranks.my_share(range(len(draw.queries))[start : start + size])
+                mine = Draw(*(column[list(rows)] for column in draw))
                 # Weights change only between steps, so one choice serves all of a step's mini-batches.
                 triplets = make_triplets(run, choose(mine) if choose else mine, state.step)
                 step = fast_step if state.active < WORTHWHILE and not run.args.plain else plain_step

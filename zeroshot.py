@@ -114,9 +114,7 @@ def prototypes(args: argparse.Namespace, train: Fold, test: Fold) -> Results:
         for reference, scored in folds:
             counts = np.unique(reference.labels, return_counts=True)[1]
             if shots and (short := np.count_nonzero(counts < shots)):
-                note(
-                    f"{short} of {len(counts)} classes have fewer than {shots} {reference.name} photos, and use all they have"
-                )
+                note(f"{short} of {len(counts)} classes have fewer than {shots} {reference.name} photos")
             for seed in range(args.seeds if shots else 1):
                 few = reference.take(draw_shots(reference.labels, shots, seed))
                 runs.append((scored, nearest_class(scored.vectors, few.vectors, few.labels)))
@@ -240,7 +238,8 @@ def main(argv: list[str] | None = None) -> None:
     counts = {"products": len(classes), "unusable": int((test.labels < 0).sum()), "leaked": len(leakage(data, "test"))}
     if counts["unusable"] or counts["leaked"]:
         print(
-            f"of the test photos, {counts['unusable']} are unusable and count as misses; leakage: {counts['leaked']} are also training or catalog photos"
+            f"of the test photos, {counts['unusable']} are unusable and count as misses; "
+            f"leakage: {counts['leaked']} are also training or catalog photos"
         )
     if args.json:
         write_json(args.json, rows[-1] | counts | {"rows": rows})

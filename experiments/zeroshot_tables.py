@@ -26,10 +26,10 @@ def main() -> None:
     parser.add_argument("--language", default=Settings.backbone, help="in the place of the paper's CLIP")
     parser.add_argument("--vision", default="facebook/dinov2-small", help="in the place of its DINOv2 base")
     args, others = parser.parse_known_args()
-    one, other, both = [args.language], [args.vision], [args.language, args.vision]
+    one, other = args.language, args.vision
     with tempfile.TemporaryDirectory() as folder:
         descriptions(args.data, Path(folder, "descriptions.csv"))
-        for title, method, backbones, *flags in [
+        for title, method, *flags in [
             ("I. Prompts", "text", one),
             (
                 "II. The retailer's descriptions as captions",
@@ -42,12 +42,12 @@ def main() -> None:
             ("III. k-NN", "knn", one),
             ("IV. Few-shot prototypes", "prototypes", one, "--shots"),
             ("V. DINOv2 alone", "prototypes", other),
-            ("V. Joined", "prototypes", both),
-            ("V. Joined, PCA to 1024", "prototypes", both, "--pca", "1024"),
-            ("V. Joined, PCA to 512", "prototypes", both, "--pca", "512"),
+            ("V. Joined", "prototypes", one, other),
+            ("V. Joined, PCA to 1024", "prototypes", one, other, "--pca", "1024"),
+            ("V. Joined, PCA to 512", "prototypes", one, other, "--pca", "512"),
         ]:
             print(f"\nTable {title}\n", flush=True)
-            zeroshot.main([method, "--data", str(args.data), "--backbone", *backbones, *flags, *others])
+            zeroshot.main([method, "--data", str(args.data), "--backbone", *flags, *others])
 
 
 if __name__ == "__main__":

@@ -27,9 +27,8 @@ def test_transparent_is_white(tmp_path, format, under):
     image, expected = pattern(0).convert("RGBA"), pattern(0)
     image.paste((*under, 0), (0, 0, 16, 16))
     expected.paste("white", (0, 0, 16, 16))
-    image.save(tmp_path / "a", format, quality=100, lossless=True, exact=True) if format != "TIFF" else image.save(
-        tmp_path / "a", format
-    )
+    options = {} if format == "TIFF" else dict(quality=100, lossless=True, exact=True)
+    image.save(tmp_path / "a", format, **options)
     assert_like(pixels(tmp_path / "a"), expected, 4 if format in ("AVIF", "HEIF") else 0)
 
 
@@ -43,9 +42,11 @@ def test_exif_rotation_comes_before_the_box(tmp_path, format, orientation, undo)
     assert_like(pixels(tmp_path / "a", (64, 0, 96, 32)), pattern(0), 6)
 
 
-@pytest.mark.parametrize("mode, format", [("CMYK", "JPEG"), ("CMYK", "TIFF"), ("P", "PNG"), ("P", "GIF"), ("LAB", "TIFF"),
-                                          ("RGB", "WEBP"), ("RGB", "AVIF"), ("RGB", "HEIF"), ("RGB", "BMP")])  # fmt: skip
-def test_modes_and_formats_under_a_wrong_extension(tmp_path, mode, format):
+@pytest.mark.parametrize(
+    "kind", ["CMYK JPEG", "CMYK TIFF", "P PNG", "P GIF", "LAB TIFF", "RGB WEBP", "RGB AVIF", "RGB HEIF", "RGB BMP"]
+)
+def test_modes_and_formats_under_a_wrong_extension(tmp_path, kind):
+    mode, format = kind.split()
     pattern(0).convert(mode, palette=Image.Palette.ADAPTIVE).save(tmp_path / "a.JPG", format)
     assert_like(pixels(tmp_path / "a.JPG"), pattern(0), 6)
 

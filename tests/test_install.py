@@ -19,7 +19,8 @@ def server():
     archive = io.BytesIO()
     with zipfile.ZipFile(archive, "w") as files:
         texts = {
-            "classes.csv": "Class,ID,Coarse,Coarse ID,Image,Text\nPink-Lady,0,Apple,0,/i/0.png,/i/0.txt\nKiwi,1,Kiwi,1,/i/1.png,/i/1.txt\n",
+            "classes.csv": "Class,ID,Coarse,Coarse ID,Image,Text\n"
+            "Pink-Lady,0,Apple,0,/i/0.png,/i/0.txt\nKiwi,1,Kiwi,1,/i/1.png,/i/1.txt\n",
             "train.txt": "i/2.png, 1, 1\n",
             "val.txt": "i/3.png, 0, 0\n",
             "test.txt": "i/4.png, 0, 0\n",

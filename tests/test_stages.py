@@ -134,7 +134,15 @@ def test_rate_of_every_parameter_and_frozen_weights_unchanged(models, data, tmp_
             assert torch.equal(before, after[name]) == (not expected), name
 
 
-@pytest.mark.parametrize("extra", [["--margin", 0.05], ["--negatives", 3, "--margin", 0.01], ["--train-blocks", 0]])
+@pytest.mark.parametrize(
+    "extra",
+    [
+        ["--margin", 0.05],
+        ["--negatives", 3, "--margin", 0.01],
+        ["--train-blocks", 0],
+        ["--loss", "softmax", "--temperature", 0.5],
+    ],
+)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_fast_step_has_the_plain_steps_gradient(models, data, tmp_path, family, extra):
     run = start(1, *stage1_flags(models[family], data, tmp_path), *extra)
@@ -145,7 +153,7 @@ def test_fast_step_has_the_plain_steps_gradient(models, data, tmp_path, family, 
         run.encoder.zero_grad()
         totals = step(run.embedder, triplets, run.settings)
         results.append([totals, *(p.grad for p in run.encoder.trainable().values())])
-    assert 0 < totals[2] < totals[0]  # some triplets are active, and some are not
+    assert 0 < totals[2] < totals[0] or "softmax" in extra  # some triplets are active, and some are not
     torch.testing.assert_close(*results, atol=2e-4, rtol=1e-3)
 
 

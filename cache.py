@@ -71,6 +71,7 @@ class Embedder:
         self.chunk = 128 if encoder.device.type == "cuda" else on_cpu
         self.store = Store(encoder.fingerprint(frozen_part=True), cache_gb) if cache_gb else None
         self.keys: dict[View, str] = {}  # of views in the store: these need no decoding
+        self.current: dict[View, Tensor] = {}  # vectors under the current weights; an update clears it
         self.failed: dict[Picture, str] = {}
 
     @torch.no_grad()
@@ -87,6 +88,13 @@ class Embedder:
             raise UserError("the embeddings are not finite: the weights are broken, or training has diverged")
         if self.failed:
             vectors[[i for i, picture in enumerate(pictures) if picture in self.failed]] = 0
+        return vectors
+
+    def embed_for_step(self, pictures: Iterable[Picture]) -> dict[Picture, Tensor]:
+        """Each distinct picture's vector, which the fast step that follows then need not compute again."""
+        distinct = list(dict.fromkeys(pictures))
+        vectors = dict(zip(distinct, self.embed(distinct), strict=True))
+        self.current = {View(picture): vector for picture, vector in vectors.items()}
         return vectors
 
     def lower(self, views: Iterable[View]) -> Iterator[Tensor]:

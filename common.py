@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from cli import UserError
 from images import WHITE, Picture, pad_to_square
 from inputs import Catalog
+from scenes import store_scene
 
 # ---- The dataset: a draw becomes triplets of views; a view is a picture with its augmentation ----
 
@@ -34,6 +35,7 @@ class View(NamedTuple):
     picture: Picture
     seed: int = 0  # of the augmentation; 0 for none
     recurs: bool = True  # whether later steps may ask for the same pixels
+    scene: bool = False  # scenes.py takes the place of the paper's augmentation
 
 
 class Triplet(NamedTuple):
@@ -49,7 +51,9 @@ class Triplet(NamedTuple):
 def render(image: Image.Image, view: View, size: int) -> np.ndarray:
     """The pixels that the encoder sees."""
     if view.seed:
-        image = augment(image, np.random.default_rng([view.seed, abs(view.picture.digest)]))
+        image = (store_scene if view.scene else augment)(
+            image, np.random.default_rng([view.seed, abs(view.picture.digest)])
+        )
     return pad_to_square(image, size)
 
 

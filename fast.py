@@ -6,12 +6,13 @@ a graph, only for the images where that is not zero. The frozen part runs once.
 """
 
 from collections.abc import Sequence
+from itertools import chain
 
 import torch
 from torch import Tensor
 
 from cache import Embedder
-from common import Triplet
+from common import Triplet, View
 from settings import Settings
 from steps import TOTALS, distinct_views, readable, summed_loss
 from streams import batches
@@ -26,14 +27,19 @@ def fast_step(embedder: Embedder, triplets: Sequence[Triplet], settings: Setting
     if not triplets:
         return torch.zeros(len(TOTALS))
     upper, views = embedder.encoder.upper, distinct_views(triplets)
+    vector, hidden = dict(embedder.current), dict[View, Tensor]()  # stage 3 has just embedded some of them
+    new = [view for view in views if view not in vector]
     with torch.no_grad():
-        chunks = [(hidden, upper(hidden)) for hidden in embedder.lower(views)]
-    hidden = [row for rows, _ in chunks for row in rows]
-    vectors = torch.cat([rows for _, rows in chunks]).requires_grad_()
+        for part, rows in zip(batches(new, embedder.chunk), embedder.lower(new), strict=True):
+            hidden.update(zip(part, rows, strict=True))
+            vector.update(zip(part, upper(rows), strict=True))
+    vectors = torch.stack([vector[view].to(embedder.encoder.device) for view in views]).requires_grad_()
     loss, totals = summed_loss(readable(triplets, embedder), views, vectors, settings)
     (gradient,) = torch.autograd.grad(loss, vectors)
-    if active := gradient.any(dim=1).nonzero().flatten().tolist():
-        size = min(embedder.chunk, 3 * settings.batch)  # no more memory than a plain mini-batch
-        for part in batches(active, size):
-            upper(torch.stack([hidden[i] for i in part])).backward(gradient[part])
+
+    active = gradient.any(dim=1).nonzero().flatten().tolist()
+    lacking = [views[i] for i in active if views[i] not in hidden]
+    hidden.update(zip(lacking, chain.from_iterable(embedder.lower(lacking)), strict=True))
+    for places in batches(active, min(embedder.chunk, 3 * settings.batch)):  # at most a plain mini-batch's memory
+        upper(torch.stack([hidden[views[i]] for i in places])).backward(gradient[places])
     return totals

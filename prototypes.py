@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-PHOTO_WEIGHT = 0.25  # chosen on validation photos: more takes crops from products that have no photos
+PHOTO_WEIGHT = 0.15  # chosen on validation photos: more takes crops from products that have no photos
 
 
 def class_means(vectors: Tensor, labels: np.ndarray) -> tuple[Tensor, np.ndarray]:
@@ -25,6 +25,6 @@ def among_packshots(prototypes: Tensor, products: np.ndarray, packshots: Tensor,
     starts, stops = np.searchsorted(owner, products), np.searchsorted(owner, products, "right")
     own = (packshots[start:stop] for start, stop in zip(starts, stops, strict=True))
     nearest = torch.stack([views[(views @ mean).argmax()] for views, mean in zip(own, prototypes, strict=True)])
-    ways = prototypes - nearest
+    ways = prototypes * nearest.norm(dim=1, keepdim=True) - nearest  # the correction may have shortened it
     common = ways.sum(dim=0) / (len(ways) + 1)  # + 1, or a lone prototype would cancel itself
     return nearest + PHOTO_WEIGHT * (ways - common)

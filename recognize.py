@@ -11,8 +11,6 @@ import argparse
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
-
 from cache import Embedder
 from calibration import Case, fit_rule
 from checkpoints import add_model_flags, load_model

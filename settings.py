@@ -67,6 +67,7 @@ class Settings:
     categories: int | None = setting(
         None, AUTO_COUNT, "Table 2: train on so many categories, drawn by the seed; auto is all"
     )
+    catalog_queries: str = setting("augmented", ("augmented", "scenes"), "what is done to them; the paper's")
     head: str = setting("whole", ("whole", "attention"), "what trains of SigLIP's pooling head; ours")
     loss: str = setting("triplet", ("triplet", "softmax"), "triplet is the paper's Eq. 2")
     temperature: float = setting(0.05, number(float, 1e-3), "of the softmax; ours")
@@ -101,6 +102,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         augment=0.0,
         augment_crops=0.0,
         copies=4,
+        catalog_queries="scenes",
     ),
 }
 

@@ -2,14 +2,22 @@
 
 import ctypes
 import platform
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 
 def class_token_only(last_block: nn.Module) -> None:
-    """DINO and CLIP pool the class token, so the last MLP need not see the other tokens."""
-    last_block.get_submodule("mlp").register_forward_pre_hook(lambda _, inputs: (inputs[0][:, :1],))
+    """DINO and CLIP pool the class token. In the last block, the others only serve as keys and values."""
+
+    def for_first_token(forward: Callable[[Tensor], Tensor], tokens: Tensor) -> Tensor:
+        return forward(tokens[:, :1]).repeat(1, tokens.shape[1], 1)
+
+    for name, module in last_block.named_modules():
+        if name.endswith(("q_proj", "o_proj", "out_proj", "mlp")):
+            module.forward = partial(for_first_token, module.forward)
 
 
 def single_probe(attention: nn.MultiheadAttention) -> None:

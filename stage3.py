@@ -51,8 +51,7 @@ def nearest_views(run: Run, draw: Draw) -> Draw:
 
     # Embed each picture once: unaugmented, and with no gradient.
     needed = [p for query, views in choices.values() for p in (query, *(catalog.images[i] for i in views))]
-    pictures = list(dict.fromkeys(needed))
-    vector = dict(zip(pictures, run.embedder.embed(pictures), strict=True))
+    vector = run.embedder.embed_for_step(needed)
 
     for place, (query, views) in choices.items():
         images[place] = views[np.argmax([vector[query] @ vector[catalog.images[i]] for i in views])]

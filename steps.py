@@ -66,8 +66,10 @@ def make_triplets(run: Run, draw: Draw, step: int) -> list[Triplet]:
             return View(picture)
         return View(picture, 1 + int(rng.integers(settings.copies or 2**62)), recurs=settings.copies > 0)
 
-    def query(i: int) -> View:  # a catalog image makes a query only when augmented
-        return view(run.queries[i], settings.augment_crops if i < len(run.crops) else 1, i, 1)
+    def query(i: int) -> View:
+        if i < len(run.crops):
+            return view(run.queries[i], settings.augment_crops, i, 1)
+        return view(run.queries[i], 1, i, 1)._replace(scene=settings.catalog_queries == "scenes")
 
     def image(i: int) -> View:
         return view(run.catalog.images[i], settings.augment, i, 2)

@@ -95,6 +95,7 @@ def update(run: Run, optimizer: torch.optim.Optimizer, state: State, totals: Ten
         group["lr"] = group["peak"] * schedule
     optimizer.step()
     optimizer.zero_grad(set_to_none=False)
+    run.embedder.current = {}
     state.step += 1
     state.active = float(totals[2] / totals[0].clamp(min=1))
     state.window.append(totals.tolist())

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from kit import call, edit_csv, make_data, pattern, stage1_flags, weights
+from PIL import Image, ImageDraw
 from torch.nn.functional import normalize
 
 import correction
@@ -16,6 +17,7 @@ from images import Picture
 from inputs import Catalog
 from prototypes import among_packshots
 from recognizer import Recognizer
+from scenes import store_scene
 from softmax import add_rivals, softmax_loss
 
 
@@ -49,6 +51,15 @@ def test_bank_takes_a_few_crops_of_many_products(monkeypatch):
     monkeypatch.setattr(correction, "BANK", 30)
     labels = np.repeat([0, 1, 2], [500, 10, 10])
     assert np.bincount(labels[correction.draw_bank(labels)]).tolist() == [10, 10, 10]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_scene_has_the_product_in_the_middle_and_no_white_around_it(seed):
+    packshot = Image.new("RGB", (64, 64), "white")
+    ImageDraw.Draw(packshot).ellipse((0, 0, 63, 63), (220, 0, 0))
+    scene = np.array(store_scene(packshot, np.random.default_rng(seed))).astype(int)
+    red, green, _ = scene[len(scene) // 2, scene.shape[1] // 2]
+    assert red > green + 50 and scene.min(axis=2).max() < 210
 
 
 def test_best_preset_end_to_end(models, tmp_path):

@@ -151,6 +151,7 @@ def test_fast_step_has_the_plain_steps_gradient(models, data, tmp_path, family, 
     results = []
     for step in (plain_step, fast_step):
         run.encoder.zero_grad()
+        run.embedder.embed_for_step(run.catalog.images[:6] + run.crops[:18])  # as stage 3 does
         totals = step(run.embedder, triplets, run.settings)
         results.append([totals, *(p.grad for p in run.encoder.trainable().values())])
     assert 0 < totals[2] < totals[0] or "softmax" in extra  # some triplets are active, and some are not

@@ -28,7 +28,7 @@ figure img,.gone{width:98px;height:98px;object-fit:contain;border:3px solid #e6e
 .scroll{max-height:420px;overflow:auto}table{border-collapse:collapse;width:100%;max-width:700px}
 th,td{padding:3px 8px;text-align:right;border-bottom:1px solid #e6eaee}th{position:sticky;top:0;background:#fff}
 td+td,th+th{white-space:nowrap}th:first-child,td:first-child{text-align:left}
-.chart{flex:1 1 300px;max-width:520px}svg{width:100%;display:block}.chart text{font-size:12px;fill:#4d5761}
+.chart{width:356px;max-width:100%}svg{width:100%;display:block}.chart text{font-size:12px;fill:#4d5761}
 .shelf{position:relative;display:inline-block}.shelf img{max-width:100%;display:block}
 .box{position:absolute;box-sizing:border-box;border:2px solid var(--c);--c:#b06a00;overflow:hidden}
 .box{font-size:11px;line-height:1.15}.box.ok{--c:#1d7244}.box span{background:var(--c);color:#fff}

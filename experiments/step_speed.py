@@ -19,7 +19,7 @@ import stage3
 from cache import Embedder
 from checkpoints import read_file
 from cli import import_extra
-from common import Draw, Triplet, View
+from common import Draw, Triplet, View, warmup_cosine
 from experiments.timing import STEPS, Rows, race, row
 from fast import fast_step
 from runs import Run
@@ -41,7 +41,8 @@ class Trainer:
             (stage2 if stage == 2 else stage3).sample(run, similar, np.random.default_rng(0)),
             run.settings.step_size,
         )
-        self.draws = [Draw(*(column[i * size : (i + 1) * size] for column in draw)) for i in range(STEPS + 1)]
+        self.draws = [Draw(*(column[i : i + size] for column in draw)) for i in range(0, len(draw.queries), size)]
+        self.state = State()
         self.optimizer, self.uncached = make_optimizer(run), Embedder(run.encoder)
         losses, distances, reducers = (
             import_extra(f"pytorch_metric_learning.{name}", "peers") for name in ("losses", "distances", "reducers")
@@ -51,7 +52,7 @@ class Trainer:
         )
         # The stage before has met every unaugmented image, and left its frozen half in the cache.
         if ours:
-            run.embedder.embed(run.catalog.images + [run.queries[q] for d in self.draws for q in d.queries])
+            run.embedder.embed(run.catalog.images + run.crops)
         self.model = type(run.encoder.model)(run.encoder.model.config).to(run.encoder.device).eval()
         self.model.load_state_dict(run.encoder.model.state_dict())
         for name, weights in self.model.named_parameters():
@@ -87,7 +88,17 @@ class Trainer:
         del embedder.embed
         return chosen
 
-    def step(self, kind: str, i: int) -> list[float]:
+    def step(self, kind: str, turn: int) -> list[float]:
+        """The timed steps are spread evenly over the stage's first epoch; "train" really trains up to one."""
+        i = max(0, int((turn - 0.5) / STEPS * len(self.draws)))
+        if kind != "train":
+            return self.take(kind, i, State(), rate=0)
+        settings = self.run.settings
+        for done in range(self.state.step, i):
+            self.take("fast", done, self.state, warmup_cosine(done, settings.epochs * len(self.draws), settings.warmup))
+        return []
+
+    def take(self, kind: str, i: int, state: State, rate: float) -> list[float]:
         """Take step i one of the ways. Ours return the share of active triplets."""
         run, draw = self.run, self.draws[i]
         if run.stage == 3:
@@ -97,7 +108,7 @@ class Trainer:
             return []
         step = plain_step if kind == "all active" else fast_step  # the plain step's cost is the same for any share
         totals = step(self.uncached if kind == "uncached" else run.embedder, make_triplets(run, draw, i), run.settings)
-        update(run, self.optimizer, State(), totals, schedule=0)  # rate 0: all keep the same weights
+        update(run, self.optimizer, state, totals, rate)
         return [float(totals[2] / totals[0])]
 
 
@@ -119,10 +130,12 @@ def race_steps(stage: int, ckpt: Path, folder: str, *sides: list[str]) -> tuple[
         pipes |= dict.fromkeys(kinds, here)
 
     def ask(kind: str, i: int) -> None:
-        pipes[kind].send((kind, i))
-        active.extend(pipes[kind].recv())
+        pipe = pipes["fast" if kind == "train" else kind]
+        pipe.send((kind, i))
+        shares = pipe.recv()
+        active.extend(shares if i else [])
 
-    seconds = race(**{kind: partial(ask, kind) for kind in pipes})
+    seconds = race(partial(ask, "train"), **{kind: partial(ask, kind) for kind in pipes})
     for pipe in set(pipes.values()):
         pipe.send(None)
     return seconds, f"Stage {stage}, triplets/s, {np.mean(active):.0%} active"

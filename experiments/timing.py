@@ -7,10 +7,11 @@ Rows = Iterator[list[str]]
 STEPS = 6
 
 
-def race(**contenders: Callable[[int], object]) -> dict[str, float]:
+def race(before: Callable[[int], object] = int, **contenders: Callable[[int], object]) -> dict[str, float]:
     """Seconds for a round of each. They take turns, so that all meet the same noise; round 0 warms up."""
     seconds = dict.fromkeys(contenders, 0.0)
     for i in range(STEPS + 1):
+        before(i)  # not timed
         for name, contender in contenders.items():
             start = time.perf_counter()
             contender(i)

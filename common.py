@@ -19,6 +19,7 @@ from cli import UserError
 from images import WHITE, Picture, pad_to_square
 from inputs import Catalog
 from scenes import store_scene
+from shortlist import shortlists
 
 # ---- The dataset: a draw becomes triplets of views; a view is a picture with its augmentation ----
 
@@ -83,29 +84,15 @@ class Ranking(NamedTuple):
 
 def rank_products(queries: Tensor, catalog: Tensor, owner: np.ndarray, top: int = 5) -> Ranking:
     """The `top` distinct products for each query, each scored by its best image. Exact."""
-    counts = np.sort(np.bincount(owner))[::-1]
-    top = min(top, int(np.count_nonzero(counts)))
-    enough = int(counts[: top - 1].sum()) + 1  # so many images always span `top` products
+    top = min(top, int(np.count_nonzero(np.bincount(owner))))
     scores, images = np.empty((len(queries), top), np.float32), np.empty((len(queries), top), np.int64)
-    for start in range(0, len(queries), 1024):
-        near_scores, near_images = nearest_images(queries[start : start + 1024], catalog, enough)
-        for i, (row_scores, row_images) in enumerate(zip(near_scores, near_images, strict=True), start):
-            first = np.sort(np.unique(owner[row_images], return_index=True)[1])[:top]
-            scores[i], images[i] = row_scores[first], row_images[first]
+    for i, candidates in enumerate(shortlists(queries, catalog, owner, top)):
+        similarity = (catalog.index_select(0, torch.from_numpy(candidates)) @ queries[i]).numpy()
+        order = np.argsort(-similarity, kind="stable")  # a tie goes to the earlier image
+        _, first = np.unique(owner[candidates[order]], return_index=True)  # each product's best
+        best = order[np.sort(first)[:top]]
+        scores[i], images[i] = similarity[best], candidates[best]
     return Ranking(owner[images], scores, images)
-
-
-def nearest_images(queries: Tensor, catalog: Tensor, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """The catalog goes by in blocks, so that no queries x catalog matrix is ever held."""
-    scores, images = torch.empty(len(queries), 0), torch.empty(len(queries), 0, dtype=torch.long)
-    for start in range(0, len(catalog), 16384):
-        block = catalog[start : start + 16384]
-        new_scores, new_images = (queries @ block.T).topk(min(count, len(block)), sorted=False)
-        scores, images = torch.cat([scores, new_scores], 1), torch.cat([images, new_images + start], 1)
-        scores, kept = scores.topk(min(count, scores.shape[1]))
-        images = images.gather(1, kept)
-    order = np.lexsort((images.numpy(), -scores.numpy()))  # a tie goes to the earlier image
-    return np.take_along_axis(scores.numpy(), order, 1), np.take_along_axis(images.numpy(), order, 1)
 
 
 # ---- Eq. 2: the loss ----

@@ -77,13 +77,16 @@ class Embedder:
     @torch.no_grad()
     def embed(self, pictures: Sequence[Picture], label: str | None = None, catalog: bool = False) -> Tensor:
         """Vectors of unaugmented pictures under the current weights, on the CPU."""
-        vectors, done = torch.empty(0), 0
-        for hidden in self.lower(map(View, progress(pictures, label, unit="image") if label else pictures)):
-            part = self.encoder.correct(self.encoder.upper(hidden), catalog)
-            if not done:
+        order = list(range(len(pictures)))
+        if any(picture.box for picture in pictures):  # photo by photo, so that each is decoded once
+            order.sort(key=lambda i: pictures[i].path)
+        views = (View(pictures[i]) for i in (progress(order, label, unit="image") if label else order))
+        vectors = torch.empty(0)
+        for rows, hidden in zip(batches(order, self.chunk), self.lower(views), strict=True):
+            part = self.encoder.correct(self.encoder.upper(hidden), catalog).cpu()
+            if not len(vectors):
                 vectors = torch.empty(len(pictures), part.shape[1])
-            vectors[done : done + len(part)] = part
-            done += len(part)
+            vectors[rows] = part
         if not vectors.sum().isfinite():
             raise UserError("the embeddings are not finite: the weights are broken, or training has diverged")
         if self.failed:
@@ -112,7 +115,7 @@ class Embedder:
     def fetch(self, view: View) -> tuple[View, str, np.ndarray]:
         """On a loader thread: the stored output if there is one, else the pixels and their key."""
         store, size = self.store, self.encoder.size
-        if store and view in self.keys and (hidden := store.get(self.keys[view])) is not None:
+        if store and view.picture.digest and view in self.keys and (hidden := store.get(self.keys[view])) is not None:
             return view, "", hidden
         try:
             pixels = render(self.image(view.picture), view, size)

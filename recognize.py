@@ -26,6 +26,8 @@ from sheets import BOX, add_columns_flag, read_ids, write_table
 from streams import batches
 from sync import sync
 
+ANSWER = ("status", "product_id", "name", "score", "gap", "matched_image", "note")
+
 
 def index(args: argparse.Namespace) -> None:
     encoder, record = load_model(args.ckpt or args.backbone, args.size)
@@ -83,26 +85,16 @@ def predict(args: argparse.Namespace) -> None:
     read = {path.resolve() for path in (args.index, args.boxes, args.only, *args.paths) if path}
     if clash := [path for path in (args.out, args.report) if path and path.resolve() in read]:
         raise UserError(f"{clash[0]} is one of the inputs: write to another file")
+    recognizer, report = Recognizer(args.index, args.model, args.cache_gb, args.workers), PredictionReport()
+    args.columns = args.columns or recognizer.facts["columns"]
     if not (total := sum(1 for _ in inputs(args))):  # also finds a broken table before the long work
         raise UserError("there are no images in the inputs")
-    recognizer, report = Recognizer(args.index, args.model, args.cache_gb, args.workers), PredictionReport()
     if args.only:
-        recognizer.restrict(read_ids(args.only, recognizer.number, args.columns or recognizer.facts["columns"]))
+        recognizer.restrict(read_ids(args.only, recognizer.number, args.columns))
     if recognizer.warning:
         note(recognizer.warning)
     further = [f"{column}_{rank}" for rank in range(2, args.top + 1) for column in ("product_id", "name", "score")]
-    header = [
-        "image",
-        *(BOX if args.boxes else ()),
-        "status",
-        "product_id",
-        "name",
-        "score",
-        "gap",
-        "matched_image",
-        "note",
-        *further,
-    ]
+    header = ["image", *(BOX if args.boxes else ()), *ANSWER, *further]
     with write_table(args.out, header) as write:
         for batch in batches(progress(inputs(args), "predicting", total=total, unit="image"), 256):
             predictions = recognizer.predict_files([picture for _, picture in batch], args.top)
@@ -121,13 +113,15 @@ def inputs(args: argparse.Namespace) -> Iterator[tuple[str, Picture]]:
     """Each input, with its name for the output."""
     if not args.boxes:
         yield from ((str(file), Picture(str(file))) for path in args.paths for file in image_files(path))
-    elif len(args.paths) == 1 and args.paths[0].is_dir():
-        yield from ((row["image"], p) for p, row in read_boxes(args.boxes, args.paths[0], ["image"], args.columns))
-    else:
-        photos = {path.resolve() for path in args.paths}
-        for picture, row in read_boxes(args.boxes, args.boxes.parent, ["image"], args.columns):
-            if not photos or Path(picture.path).resolve() in photos:
-                yield row["image"], picture
+        return
+    folder = args.paths[0] if len(args.paths) == 1 and args.paths[0].is_dir() else None
+    photos, named = set() if folder else {path.resolve() for path in args.paths}, set()
+    for picture, row in read_boxes(args.boxes, folder or args.boxes.parent, ["image"], args.columns):
+        named.add(photo := Path(picture.path).resolve())
+        if not photos or photo in photos:
+            yield row["image"], picture
+    if photos - named:
+        raise UserError(f"{args.boxes} has no row for {min(photos - named)}; its paths are relative to it")
 
 
 def cells(prediction: Prediction) -> list[object]:

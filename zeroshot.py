@@ -118,7 +118,7 @@ def prototypes(args: argparse.Namespace, train: Fold, test: Fold) -> Results:
             for seed in range(args.seeds if shots else 1):
                 few = reference.take(draw_shots(reference.labels, shots, seed))
                 runs.append((scored, nearest_class(scored.vectors, few.vectors, few.labels)))
-        yield f"prototypes, {shots} shots" if shots else "prototypes", runs
+        yield f"{shots}-shot prototypes" if shots else "prototypes", runs
 
 
 def draw_shots(labels: np.ndarray, shots: int | None, seed: int) -> np.ndarray:

@@ -7,11 +7,13 @@ import transformers
 from kit import FAMILIES, call, command, shell, stage1_flags, weights
 from safetensors.torch import load_file, save_file
 
+import images
 from cache import Embedder, Store
 from checkpoints import load_checkpoint, save_checkpoint
 from checks import load_data
 from cli import UserError
 from encoder import load_backbone
+from images import Picture
 
 
 @pytest.mark.parametrize("size", [32, 48])
@@ -87,11 +89,11 @@ def test_cache_encodes_an_image_once_and_follows_its_content(models, data, monke
     monkeypatch.setenv("CAT2REAL_CACHE", str(tmp_path / "cache"))
     encoder, seen = load_backbone(str(models["siglip"])), []
     encoder.blocks[0].register_forward_hook(lambda _, inputs, output: seen.append(len(output)))
-    images = load_data(data).catalog.images
-    first = Embedder(encoder, 1).embed(images)
-    assert torch.equal(Embedder(encoder, 1).embed(images), first) and sum(seen) == 12
-    shutil.copy(data / "images/p3-0.png", images[0].path)
-    assert not torch.equal(Embedder(encoder, 1).embed(images)[0], first[0]) and sum(seen) == 13
+    packshots = load_data(data).catalog.images
+    first = Embedder(encoder, 1).embed(packshots)
+    assert torch.equal(Embedder(encoder, 1).embed(packshots), first) and sum(seen) == 12
+    shutil.copy(data / "images/p3-0.png", packshots[0].path)
+    assert not torch.equal(Embedder(encoder, 1).embed(packshots)[0], first[0]) and sum(seen) == 13
 
 
 def test_cache_keeps_to_its_budget_and_evicts_other_models(monkeypatch, tmp_path):
@@ -101,6 +103,15 @@ def test_cache_keeps_to_its_budget_and_evicts_other_models(monkeypatch, tmp_path
         store = Store(name, 350e3 / 1e9)
         assert [store.put(str(i), array) for i in range(5)] == [True, True, True, False, False]
     assert [path.parent.name for path in tmp_path.rglob("[0-9]")] == ["new"] * 3
+
+
+def test_interleaved_boxes_decode_each_photo_once_and_keep_their_order(models, data, monkeypatch):
+    pictures = [Picture(f"{data}/images/p{p}-front.png", (x, 0, 32, 32)) for x in range(3) for p in range(6)]
+    embedder, decoded = Embedder(load_backbone(str(models["clip"])), workers=0), []
+    monkeypatch.setattr(images, "decode", lambda path, decode=images.decode: decoded.append(path) or decode(path))
+    vectors = embedder.embed(pictures)
+    assert len(decoded) == 6
+    torch.testing.assert_close(vectors, torch.cat([embedder.embed([picture]) for picture in pictures]))
 
 
 def test_too_many_blocks(models, data, tmp_path):

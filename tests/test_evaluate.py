@@ -6,7 +6,10 @@ import numpy as np
 import pytest
 from kit import call, edit_csv
 
-from metrics import interval, places, summarise
+from checks import load_data
+from common import Ranking
+from metrics import Scored, interval, places, summarise
+from report import evaluation_report
 
 
 def evaluate(tmp_path, *flags):
@@ -52,6 +55,19 @@ def test_leakage_under_another_name(trained, data, tmp_path, capsys):
     assert "leakage: 2 crops" in capsys.readouterr().out
     edit_csv(data / "queries.csv", lambda rows: [row for row in rows if row["split"] == "test"])
     assert evaluate(tmp_path, "--ckpt", trained / "enc3.pt", "--data", data)["leaked"] == 2  # the checkpoint remembers
+
+
+def test_report_size_is_bounded(data, tmp_path):
+    catalog, rng, sizes = load_data(data).catalog, np.random.default_rng(0), []
+    for count in (1000, 100_000):
+        crops = [catalog.images[i % 12]._replace(product=f"q{i // 2}") for i in range(count)]
+        images, place = rng.integers(12, size=(count, 5)), rng.integers(3, size=count)
+        figures = summarise(place[:4], ["a"] * 4, {}) | dict(model="m", split="test", products=6, leaked=0, unusable=0)
+        figures["per_category"] = {crop.product: figures["per_category"]["a"] for crop in crops}
+        model = Scored(figures, Ranking(catalog.owner[images], rng.random((count, 5)), images), place, {})
+        evaluation_report(tmp_path / "r.html", catalog, crops, model, model)
+        sizes.append((tmp_path / "r.html").stat().st_size)
+    assert sizes[1] < 1.2 * sizes[0]
 
 
 def test_report_is_self_contained_and_names_stay_text(trained, data, tmp_path):

@@ -158,6 +158,18 @@ def test_fast_step_has_the_plain_steps_gradient(models, data, tmp_path, family, 
     torch.testing.assert_close(*results, atol=2e-4, rtol=1e-3)
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_mixed_precision_trains_float32_weights(models, data, tmp_path, monkeypatch, family):
+    """The casts of the CUDA path, on the CPU."""
+    without_val(data)
+    monkeypatch.setattr("encoder.Encoder.mixed_precision", lambda _: torch.autocast("cpu", torch.bfloat16))
+    call("stage1", *stage1_flags(models[family], data, tmp_path), "--epochs", 1, "--cache-gb", 0)
+    call("stage3", "--ckpt", tmp_path / "enc1.pt", "--cache-gb", 0)
+    before, after = weights(tmp_path / "enc1.pt"), weights(tmp_path / "enc3.pt")
+    assert all(w.dtype == torch.float32 and w.isfinite().all() for w in after.values())
+    assert any(not torch.equal(before[name], after[name]) for name in before)
+
+
 def test_accumulation_equals_one_large_batch(models, data, tmp_path):
     without_val(data)
     for name, flags in (("a", ["--batch", 16]), ("b", ["--batch", 4, "--accumulate", 4, "--plain", "--cache-gb", 0])):

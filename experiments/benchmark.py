@@ -67,11 +67,13 @@ def search_rows() -> Rows:
     owner = np.sort(np.random.default_rng(0).integers(45_243, size=len(catalog)))
     flat = import_extra("faiss", "peers").IndexFlatIP(768)
     flat.add(catalog.numpy())
-    assert (flat.search(queries[:32].numpy(), 1)[1] == rank_products(queries[:32], catalog, owner, 1).images).all()
     enough = int(np.sort(np.bincount(owner))[-4:].sum()) + 1  # images that are sure to span five products
-    seconds = race(
-        ours=lambda _: rank_products(queries, catalog, owner), faiss=lambda _: flat.search(queries.numpy(), enough)
-    )
+
+    def with_faiss(part: torch.Tensor) -> list[list[int]]:
+        return [list(dict.fromkeys(found))[:5] for found in owner[flat.search(part.numpy(), enough)[1]].tolist()]
+
+    assert with_faiss(queries[:32]) == rank_products(queries[:32], catalog, owner).products.tolist()
+    seconds = race(ours=lambda _: rank_products(queries, catalog, owner), faiss=lambda _: with_faiss(queries))
     yield row("Top-5 products of 409,891 x 768, queries/s", len(queries), seconds["ours"], seconds["faiss"], "faiss")
 
 

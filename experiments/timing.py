@@ -13,6 +13,7 @@ def race(before: Callable[[int], object] = int, **contenders: Callable[[int], ob
     for i in range(STEPS + 1):
         before(i)  # not timed
         for name, contender in contenders.items():
+            time.sleep(0.3)  # until the last one's threads have stopped spinning
             start = time.perf_counter()
             contender(i)
             seconds[name] += (time.perf_counter() - start) / STEPS if i else 0

@@ -162,6 +162,7 @@ def test_fast_step_has_the_plain_steps_gradient(models, data, tmp_path, family, 
 def test_mixed_precision_trains_float32_weights(models, data, tmp_path, monkeypatch, family):
     """The casts of the CUDA path, on the CPU."""
     without_val(data)
+    monkeypatch.setattr("fast.NOTES_BYTES", 0)
     monkeypatch.setattr("encoder.Encoder.mixed_precision", lambda _: torch.autocast("cpu", torch.bfloat16))
     call("stage1", *stage1_flags(models[family], data, tmp_path), "--epochs", 1, "--cache-gb", 0)
     call("stage3", "--ckpt", tmp_path / "enc1.pt", "--cache-gb", 0)

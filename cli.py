@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import json
 import os
 import sqlite3
@@ -21,6 +22,8 @@ class UserError(Exception):
 
 def run_command(main: Callable[[], object]) -> None:
     """Call a script's main; a user's mistake ends in a message, not a traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # also under cron, or piped on Windows
     try:
         main()
     except (UserError, OSError, sqlite3.OperationalError) as error:

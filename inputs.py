@@ -103,7 +103,7 @@ def read_crops(root: Path, known: Sequence[str], columns: Sequence[str] | None =
                 raise UserError(f"{path}, row {picture.line}: split is {row['split']!r}; write train, val or test")
             crops.pictures.append(picture)
             crops.splits.append(SPLITS.get(row.get("split", "").casefold(), ""))
-            crops.groups.append(row.get("group", ""))
+            crops.groups.append(" ".join(row.get("group", "").casefold().split()))
         refuse_altered_ids(((p.line, p.product) for p in crops.pictures), known, path)
     else:
         for folder in listing(root):

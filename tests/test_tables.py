@@ -73,6 +73,11 @@ def test_values_as_typed(tmp_path):
     assert [p.box for p in crops.pictures] == [(12, 12.5, 30, 40), None] and crops.splits == ["train", "val"]
 
 
+def test_a_group_is_one_group_however_it_is_typed(tmp_path):
+    table(tmp_path, "image,product_id,group\na,1,Store 1\nb,1,store\xa01\nc,1,STORE  1", "queries.csv")
+    assert read_crops(tmp_path, ["1"]).groups == ["store 1"] * 3
+
+
 def test_other_column_names_are_listed_and_can_be_mapped(tmp_path):
     table(tmp_path, "Export\nGTIN;Bild;Name;Namn\n01;a.jpg;milk;mjölk\n")
     with pytest.raises(UserError, match="Columns found: GTIN, Bild, Name, Namn.*--columns product_id="):

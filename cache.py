@@ -4,9 +4,11 @@ An entry is named by the frozen weights and by the very pixels that went in, so 
 """
 
 import hashlib
+import io
 import os
 import shutil
 import tempfile
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -21,6 +23,8 @@ from common import View, render
 from encoder import Encoder
 from images import BadImage, Picture, load_image
 from streams import batches, in_threads
+
+PARSING = threading.Lock()  # np.load parses its header with `ast`, which Python 3.11 cannot do on two threads
 
 
 class Store:
@@ -42,7 +46,9 @@ class Store:
 
     def get(self, key: str) -> np.ndarray | None:
         try:
-            return np.load(self.folder / key)
+            file = io.BytesIO((self.folder / key).read_bytes())
+            with PARSING:
+                return np.load(file)
         except (OSError, ValueError, EOFError):
             return None
 

@@ -32,8 +32,10 @@ def umap_figure(
         for colour, label in zip((0, 1, 2, 3, 4, 5, 6, 9), classes, strict=False):
             own = points[colouring == label]
             axes.scatter(*own.T, s=12, color=f"C{colour}", alpha=0.7, label=names[label].replace("$", r"\$"))
-            if len(own):
-                axes.scatter(*own.mean(axis=0), s=260, marker="*", color=f"C{colour}", edgecolor="black", zorder=3)
+            if len(own):  # a mean of the map's points could fall between a class's islands
+                members = vectors[shown][colouring == label]
+                centre = own[(members @ members.mean(axis=0)).argmax()]
+                axes.scatter(*centre, s=260, marker="*", color=f"C{colour}", edgecolor="black", zorder=3)
         axes.scatter(*points[~np.isin(colouring, classes)].T, s=14, marker="x", color="grey", label="another class")
         axes.set(title=title, xticks=[], yticks=[])
     figure.legend(
@@ -42,7 +44,7 @@ def umap_figure(
         ncols=3,
         frameon=False,
         markerscale=2,
-        title="Stars are centroids",
+        title="A star is the photo nearest to its class's centroid",
     )
     with whole_file(path) as scratch:
         figure.savefig(scratch, dpi=100, format=path.suffix[1:] or "png")

@@ -122,7 +122,7 @@ def serve(pipe: Connection, ours: bool, *args: Any) -> None:
 
 def race_steps(stage: int, ckpt: Path, folder: str, *sides: list[str]) -> tuple[dict[str, float], str]:
     """Triplets a second for each of our ways and of the baselines, and a name for the measure."""
-    context, pipes, active = get_context("spawn"), {}, list[float]()
+    context, pipes, active = get_context("spawn"), dict[str, Connection](), list[float]()
     for ours, kinds in zip((True, False), sides, strict=True):
         here, there = context.Pipe()
         context.Process(target=serve, args=(there, ours, stage, ckpt, folder), daemon=True).start()

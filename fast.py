@@ -18,8 +18,8 @@ from settings import Settings
 from steps import TOTALS, distinct_views, readable, summed_loss
 from streams import batches
 
-# With a share a of its images active, the trainable part costs 1 + 3a forward passes here and 3
-# in the plain step. They meet at 2/3 of the images, which takes a little over half of the triplets.
+# With a share a of its images active, the trainable part costs at most 1 + 3a forward passes here (less
+# with replay.py) and 3 in the plain step. They meet at 2/3 of the images: a little over half of the triplets.
 WORTHWHILE = 0.55
 NOTES_BYTES = 1 << 30  # for replay.py; on a GPU, memory is worth more than the time it would save
 

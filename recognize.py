@@ -117,9 +117,11 @@ def inputs(args: argparse.Namespace) -> Iterator[tuple[str, Picture]]:
     folder = args.paths[0] if len(args.paths) == 1 and args.paths[0].is_dir() else None
     photos, named = set() if folder else {path.resolve() for path in args.paths}, set()
     for picture, row in read_boxes(args.boxes, folder or args.boxes.parent, ["image"], args.columns):
-        named.add(photo := Path(picture.path).resolve())
-        if not photos or photo in photos:
-            yield row["image"], picture
+        if photos:
+            if (photo := Path(picture.path).resolve()) not in photos:
+                continue
+            named.add(photo)
+        yield row["image"], picture
     if photos - named:
         raise UserError(f"{args.boxes} has no row for {min(photos - named)}; its paths are relative to it")
 

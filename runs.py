@@ -1,10 +1,9 @@
-"""One stage's run: its settings, model and data, and the files that it reads and leaves."""
+"""One stage's run: its settings, model and data, and whether it has been made before."""
 
 import argparse
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,16 +11,16 @@ from numpy.random import Generator
 
 import ranks
 from cache import Embedder
-from checkpoints import Record, load_checkpoint, read_file, save_checkpoint
+from checkpoints import Record, load_checkpoint, read_file
 from checks import Data, leakage, load_data
-from cli import UserError, leader, note
+from cli import UserError, note
 from common import passes_filter
 from correction import FEWEST_CROPS, FEWEST_PRODUCTS, draw_bank, fit_correction
 from encoder import fingerprint, load_backbone
 from images import Picture
 from inputs import Catalog
 from settings import Settings, resolve
-from sheets import BOX, read_ids, write_table
+from sheets import read_ids
 
 VALIDATION_IMAGES = 20_000  # about the paper's evaluation catalog
 
@@ -147,40 +146,6 @@ class Run:
         if not self.args.overwrite:
             raise UserError(f"{reason}. Choose another --out, or pass --overwrite")
         return None
-
-    def write_dropped(self) -> None:
-        with write_table(
-            self.out / f"dropped{self.stage}.csv", ["image", *BOX, "product_id", "score", "reason"]
-        ) as write:
-            for crop, score in [*self.filtered(), *((crop, "") for crop in self.skipped)]:
-                write([crop.path, *(crop.box or [""] * 4), crop.product, score, crop.problem or "filter"])
-
-    def filtered(self) -> list[tuple[Picture, float]]:
-        """The crops that the filter dropped, worst first."""
-        return [
-            (self.crops[i], round(float(self.best_scores[i]), 4))
-            for i in self.best_scores.argsort()
-            if not self.kept[i]
-        ]
-
-    def save(self, log: list[dict[str, Any]]) -> None:
-        if not leader():
-            return
-        photos = {picture.digest for picture in self.crops + self.catalog.images}
-        photos.update(self.parent["photos"].tolist() if self.parent else [])
-        record = dict(
-            run=self.identity,
-            stage=self.stage,
-            settings=asdict(self.settings),
-            data=str(self.root),
-            columns=self.columns,
-            excluded=sorted(self.excluded),
-            products=sorted({*self.catalog.ids, *self.parent.get("products", [])}),
-            photos=torch.tensor(sorted(photos)),
-            log=self.parent.get("log", []) + log,
-            dropped=[(crop.path, crop.box, crop.product, score) for crop, score in self.filtered()[:100]],
-        )
-        save_checkpoint(self.result, self.encoder, record)
 
 
 def describe(*lists: Sequence[Picture]) -> str:

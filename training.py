@@ -17,6 +17,7 @@ from checkpoints import load_checkpoint, save_file
 from cli import UserError, leader, note, progress, write_text
 from common import Draw, learning_rates, rank_products, warmup_cosine
 from fast import WORTHWHILE, fast_step
+from outputs import save_result, write_dropped
 from runs import Run
 from steps import make_triplets, plain_step
 
@@ -154,7 +155,7 @@ def begin(run: Run, optimizer: torch.optim.Optimizer) -> State:
     note(f"stage {run.stage}: {run.kept.sum()} crops, {len(run.catalog.ids)} products, {len(run.val)} validation crops")
     state = State()
     if leader():
-        run.write_dropped()
+        write_dropped(run)
     log(run, state, validate_now=True)
     return state
 
@@ -180,7 +181,7 @@ def finish(run: Run, state: State) -> None:
         summary = f": the weights of step {state.best_step} of {state.step}, validation top-1 {state.best_top1:.1f}"
     if run.stage == 3 and run.settings.correction == "on":
         run.correct()
-    run.save(state.log)
     if leader():
+        save_result(run, state.log)
         run.unfinished.unlink(missing_ok=True)
         print(f"{run.result}{summary}")

@@ -14,6 +14,7 @@ import torch
 import evaluate
 from cli import import_extra, note, run_command
 from common import View
+from outputs import save_result
 from runs import Run
 from settings import stage_parser
 from training import State, snapshot, validate
@@ -47,7 +48,7 @@ def main() -> None:
                 optimizer.step()
             note(f"{type(loss).__name__}, quarter {quarter + 1}: validation top-1 {validate(run, state)}")
     run.encoder.model.load_state_dict(state.best_weights, strict=False)
-    run.save([])
+    save_result(run, [])
     evaluate.main(["--ckpt", str(run.result), "--brief", "--cache-gb", str(args.cache_gb)])
 
 

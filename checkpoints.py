@@ -15,7 +15,7 @@ from cli import UserError, positive, whole_file
 from correction import Correction
 from encoder import FAMILIES, Encoder, check_size, load_backbone, pretrained
 
-VERSION = 1
+VERSION = 2  # 2 may have a middle head; a file without one is written as 1
 Record = dict[str, Any]  # all that a checkpoint holds besides the weights; docs/formats.md lists it
 
 
@@ -23,9 +23,15 @@ def save_checkpoint(path: Path, encoder: Encoder, record: Record) -> None:
     """Weights are stored under their hub names, which outlive transformers' names in memory."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:
-        encoder.model.save_pretrained(folder)
+        backbone = {name: w for name, w in encoder.model.state_dict().items() if not name.startswith("middle.")}
+        encoder.model.save_pretrained(folder, state_dict=backbone)
         weights = {name: w for file in Path(folder).glob("*.safetensors") for name, w in load_file(file).items()}
         config = json.loads(Path(folder, "config.json").read_text())
+        if encoder.middle:
+            record = record | {
+                "middle": {name: w.cpu() for name, w in encoder.middle.state_dict().items()},
+                "version": 2,
+            }
         if encoder.correction:
             record = record | {"correction": {name: t.cpu() for name, t in encoder.correction.named_buffers()}}
         save_file(
@@ -41,7 +47,9 @@ def load_checkpoint(path: Path, size: int | None = None) -> tuple[Encoder, Recor
         preprocessing = record["preprocessing"] | ({"size": check_size(config, size)} if size else {})
         model = pretrained(getattr(transformers, family.model), None, config=config, state_dict=record.pop("weights"))
         encoder = Encoder(model, **preprocessing)
-        encoder.unfreeze(record["settings"]["train_blocks"])
+        encoder.unfreeze(record["settings"]["train_blocks"], record["settings"]["head"])
+        if encoder.middle:
+            encoder.middle.load_state_dict(record.pop("middle"))
         if "correction" in record:
             encoder.correction = Correction(**record.pop("correction")).to(encoder.device)
     except (KeyError, TypeError, ValueError) as error:
@@ -52,7 +60,7 @@ def load_checkpoint(path: Path, size: int | None = None) -> tuple[Encoder, Recor
 def save_file(path: Path, kind: str, content: Record) -> None:
     with whole_file(path) as scratch, scratch.open("wb") as file:
         try:
-            torch.save(content | {"format": f"cat2real {kind}", "version": VERSION}, file)
+            torch.save({"format": f"cat2real {kind}", "version": 1} | content, file)
         except RuntimeError as error:
             raise UserError(f"cannot write {path}: is the disk full?") from error
 

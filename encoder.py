@@ -17,6 +17,7 @@ from transformers.image_processing_base import ImageProcessingMixin
 import shortcuts
 from cli import UserError
 from correction import Correction
+from middle import GRID, MiddleHead, to_regions
 
 
 class Family(NamedTuple):
@@ -60,6 +61,7 @@ class Encoder(nn.Module):
         self.head = [model.get_submodule(name) for name in FAMILIES[self.kind].head]
         self.cut = len(self.blocks)  # the blocks below it are frozen
         self.tuned = False  # whether anything trains; if not, `lower` is the whole network
+        self.middle: MiddleHead | None = None
         self.correction: Correction | None = None
         self.mean, self.std = (255 * torch.tensor(c, device=self.device)[:, None, None] for c in (mean, std))
         if self.kind == "siglip_vision_model":
@@ -75,12 +77,17 @@ class Encoder(nn.Module):
         if blocks is not None and blocks > depth:
             raise UserError(f"--train-blocks {blocks}: this backbone has {depth} blocks")
         self.cut, self.tuned = (depth // 2 if blocks is None else depth - blocks), True
+        middle = self.middle or MiddleHead(self.model.config.hidden_size).to(self.device)
+        self.middle = self.model.middle = middle if head.endswith("+middle") else None  # saved with the model
         self.requires_grad_(False)
-        for module in self.blocks[self.cut :] + self.head:
+        for module in self.blocks[self.cut :] + self.heads():
             module.requires_grad_(True)
-        if head == "attention" and self.kind == "siglip_vision_model":  # only where to look, and what to take
+        if head != "whole" and self.kind == "siglip_vision_model":  # only where to look, and what to take
             for name, weights in nn.ModuleList(self.head).named_parameters():
                 weights.requires_grad_("probe" in name or "in_proj" in name)
+
+    def heads(self) -> list[nn.Module]:
+        return [*self.head, self.middle] if self.middle else self.head
 
     def forward(self, pixels: Tensor, catalog: bool = False) -> Tensor:
         """uint8 [images, size, size, 3] -> float32 vectors of crops, or of catalog images."""
@@ -101,12 +108,26 @@ class Encoder(nn.Module):
                 tokens = tower.embeddings(x, interpolate_pos_encoding=resized)
                 if self.kind == "clip_vision_model":
                     tokens = tower.pre_layrnorm(tokens)
+            if self.middle:
+                return self.regions_and_tokens(tokens)
             tokens = self.through(self.blocks[: self.cut], tokens)
             return tokens.float() if self.tuned else self.pool(tokens)
+
+    def regions_and_tokens(self, tokens: Tensor) -> Tensor:
+        """For middle.py: the patches halfway and two thirds up, if the frozen part reaches so far; then the tokens."""
+        first, second = (min(len(self.blocks) * sixths // 6, self.cut) for sixths in (3, 4))
+        halfway = self.through(self.blocks[:first], tokens)
+        further = self.through(self.blocks[first:second], halfway)
+        tokens = self.through(self.blocks[second : self.cut], further).float()
+        regions = to_regions([halfway, further], self.size // self.model.config.patch_size)
+        return torch.cat([regions, tokens.reshape(len(tokens), -1, tokens.shape[-1])], dim=1)
 
     def upper(self, hidden: Tensor) -> Tensor:
         hidden = hidden.to(self.device)
         with self.mixed_precision():
+            if self.middle:
+                regions, tokens = hidden[:, : GRID**2], hidden[:, GRID**2 :]
+                return self.middle(regions, self.pool(self.through(self.blocks[self.cut :], tokens)).flatten(1))
             return self.pool(self.through(self.blocks[self.cut :], hidden)) if self.tuned else hidden
 
     def through(self, blocks: list[nn.Module], tokens: Tensor) -> Tensor:
@@ -137,8 +158,8 @@ class Encoder(nn.Module):
         """Of the weights and preprocessing. Names are left out: transformers renames parameters."""
         weights = {*self.parameters(), *(self.correction.buffers() if self.correction else ())}
         if frozen_part and self.tuned:
-            weights = set(self.parameters()) - set(nn.ModuleList(self.blocks[self.cut :] + self.head).parameters())
-        return fingerprint(weights, [self.kind, self.preprocessing])
+            weights = set(self.parameters()) - set(nn.ModuleList(self.blocks[self.cut :] + self.heads()).parameters())
+        return fingerprint(weights, [self.kind, self.preprocessing, *(["middle"] if self.middle else [])])
 
 
 def fingerprint(tensors: Iterable[Tensor], details: object) -> str:

@@ -68,7 +68,11 @@ class Settings:
         None, AUTO_COUNT, "Table 2: train on so many categories, drawn by the seed; auto is all"
     )
     catalog_queries: str = setting("augmented", ("augmented", "scenes"), "what is done to them; the paper's")
-    head: str = setting("whole", ("whole", "attention"), "what trains of SigLIP's pooling head; ours")
+    head: str = setting(
+        "whole",
+        ("whole", "attention", "attention+middle"),
+        "what trains of SigLIP's pooling head, and whether a second one reads the middle blocks; ours",
+    )
     loss: str = setting("triplet", ("triplet", "softmax"), "triplet is the paper's Eq. 2")
     temperature: float = setting(0.05, number(float, 1e-3), "of the softmax; ours")
     correction: str = setting("on", ("on", "off"), "after stage 3, guard products that come later; ours")
@@ -94,8 +98,9 @@ PRESETS: dict[str, dict[str, Any]] = {
         correction="off",
     ),
     "best": dict(
+        backbone="google/siglip2-base-patch16-224",
         train_blocks=0,
-        head="attention",
+        head="attention+middle",
         loss="softmax",
         batch=64,
         base_rate=1.2e-3,

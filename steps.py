@@ -9,6 +9,7 @@ from torch import Tensor
 from cache import Embedder
 from common import Draw, Triplet, View, squared_distance, triplet_loss
 from images import Picture
+from middle import each_head
 from runs import Run
 from settings import Settings
 from softmax import add_rivals, softmax_loss
@@ -36,13 +37,16 @@ def summed_loss(
     if not triplets:
         return vectors.sum() * 0, torch.zeros(len(TOTALS))
     place = {view: i for i, view in enumerate(views)}
-    rows = vectors[torch.tensor([[place[view] for view in (t.query, t.positive, *t.negatives)] for t in triplets])]
+    rows = torch.tensor([[place[view] for view in (t.query, t.positive, *t.negatives)] for t in triplets])
     query, positive, negatives = rows[:, :1], rows[:, 1:2], rows[:, 2:]
-    if settings.loss == "triplet":
-        losses = triplet_loss(query, positive, negatives, settings.margin).mean(dim=1)
-    else:
-        losses = softmax_loss(triplets, place, vectors, settings.temperature)
-    distances = [squared_distance(query, other).mean(dim=1) for other in (positive, negatives)]
+
+    def loss(v: Tensor) -> Tensor:
+        if settings.loss == "softmax":
+            return softmax_loss(triplets, place, v, settings.temperature)
+        return triplet_loss(v[query], v[positive], v[negatives], settings.margin).mean(dim=1)
+
+    losses = sum(map(loss, each_head(vectors))) / 2 if settings.head.endswith("+middle") else loss(vectors)
+    distances = [squared_distance(vectors[query], vectors[other]).mean(dim=1) for other in (positive, negatives)]
     sums = torch.stack([torch.ones_like(losses), losses, losses > 0, *distances]).sum(dim=1)
     return losses.sum(), sums.detach().cpu()
 

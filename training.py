@@ -70,7 +70,9 @@ def train(run: Run, sample: Callable[[Generator], Draw], choose: Callable[[Draw]
 
 def make_optimizer(run: Run) -> torch.optim.Optimizer:
     encoder, settings = run.encoder, run.settings
-    rates = learning_rates(encoder.head, encoder.blocks, settings.base_rate, settings.step_size, settings.layer_decay)
+    rates = learning_rates(
+        encoder.heads(), encoder.blocks, settings.base_rate, settings.step_size, settings.layer_decay
+    )
     groups = []
     for weights in encoder.trainable().values():  # one that Eq. 4 does not reach is a KeyError
         weights.grad = torch.zeros_like(weights)  # a step with no active triplet is still a step

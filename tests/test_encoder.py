@@ -34,7 +34,7 @@ def test_vector_is_the_librarys_pooled_output_wherever_the_cut(models, family, s
 @pytest.mark.parametrize("family", FAMILIES)
 def test_checkpoint_round_trip_needs_no_backbone(models, family, tmp_path):
     encoder = load_backbone(str(shutil.copytree(models[family], tmp_path / "model")), 48)
-    save_checkpoint(tmp_path / "enc.pt", encoder, {"settings": {"train_blocks": None}})
+    save_checkpoint(tmp_path / "enc.pt", encoder, {"settings": {"train_blocks": None, "head": "whole"}})
     shutil.rmtree(tmp_path / "model")
     assert load_checkpoint(tmp_path / "enc.pt")[0].fingerprint() == encoder.fingerprint()
     if family.startswith("dino"):

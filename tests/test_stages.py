@@ -140,6 +140,7 @@ def test_rate_of_every_parameter_and_frozen_weights_unchanged(models, data, tmp_
         ["--margin", 0.05],
         ["--negatives", 3, "--margin", 0.01],
         ["--train-blocks", 0],
+        ["--head", "attention+middle", "--margin", 0.01],
         ["--loss", "softmax", "--temperature", 0.5],
     ],
 )
@@ -158,13 +159,13 @@ def test_fast_step_has_the_plain_steps_gradient(models, data, tmp_path, family, 
     torch.testing.assert_close(*results, atol=2e-4, rtol=1e-3)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_mixed_precision_trains_float32_weights(models, data, tmp_path, monkeypatch, family):
+@pytest.mark.parametrize("family, head", [*((family, "whole") for family in FAMILIES), ("siglip", "attention+middle")])
+def test_mixed_precision_trains_float32_weights(models, data, tmp_path, monkeypatch, family, head):
     """The casts of the CUDA path, on the CPU."""
     without_val(data)
     monkeypatch.setattr("fast.NOTES_BYTES", 0)
     monkeypatch.setattr("encoder.Encoder.mixed_precision", lambda _: torch.autocast("cpu", torch.bfloat16))
-    call("stage1", *stage1_flags(models[family], data, tmp_path), "--epochs", 1, "--cache-gb", 0)
+    call("stage1", *stage1_flags(models[family], data, tmp_path), "--epochs", 1, "--cache-gb", 0, "--head", head)
     call("stage3", "--ckpt", tmp_path / "enc1.pt", "--cache-gb", 0)
     before, after = weights(tmp_path / "enc1.pt"), weights(tmp_path / "enc3.pt")
     assert all(w.dtype == torch.float32 and w.isfinite().all() for w in after.values())

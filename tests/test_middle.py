@@ -1,0 +1,89 @@
+"""The second pooling head."""
+
+import math
+
+import pytest
+import torch
+import transformers
+from kit import FAMILIES, SMALL, call, stage1_flags
+from torch.nn.functional import normalize
+
+import middle
+from cache import Embedder
+from checkpoints import load_checkpoint
+from checks import load_data
+from common import Triplet, View
+from encoder import Encoder, load_backbone
+from images import Picture
+from settings import Settings
+from steps import summed_loss
+
+PIXELS = torch.randint(0, 256, (3, 32, 32, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+
+
+def test_regions_average_normalised_patches_and_skip_the_class_token():
+    patches = torch.tensor([3.0, 7]).repeat(14, 14, 1)
+    patches[0, 2] = torch.tensor([9.0, 1])
+    tokens = torch.cat([torch.tensor([[50.0, 0]]), patches.flatten(0, 1)])[None]
+    regions = middle.to_regions([tokens, torch.zeros_like(tokens)], 14)[0]
+    assert regions[:, 0].tolist() == pytest.approx([-0.5, -0.25] + [-0.5] * 47, abs=1e-4)
+
+
+def test_a_probe_takes_its_features_from_where_it_looks():
+    head = middle.MiddleHead(2).requires_grad_(False)
+    head.probes[0, 0] = math.log(3)  # weights of 3/4 and 1/4
+    head.values.zero_()
+    head.values[0, :2] = torch.eye(2)
+    vector = head(torch.tensor([[[1.0, 0], [0, 4]]]), torch.tensor([[1.0]]))[0]
+    assert vector[:4].tolist() == pytest.approx([0.6**0.5, 0.6 * 0.4**0.5, 0.8 * 0.4**0.5, 0])
+
+
+@pytest.mark.parametrize("blocks", [None, 0, 1, 3])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_top_head_is_as_before_and_the_second_reads_the_middle(models, family, blocks):
+    encoder, seen = load_backbone(str(models[family]), 32), []
+    encoder.blocks[0 if blocks == 3 else 1].register_forward_hook(lambda _, inputs, output: seen.append(output))
+    before = encoder(PIXELS)
+    encoder.unfreeze(blocks, "attention+middle")
+    top, second = middle.each_head(encoder(PIXELS))
+    torch.testing.assert_close(top, before)
+    mean = middle.to_regions(seen[:1], 4).mean(dim=1)
+    torch.testing.assert_close(second, normalize(mean @ encoder.middle.values.flatten(0, 1).T))
+
+
+def test_each_head_has_its_own_loss():
+    views = [View(Picture(name)) for name in "qpn"]
+    top, second = torch.eye(2)[[0, 0, 1]], torch.eye(middle.WIDTH)[[0, 1, 0]]  # one is right, and one is wrong
+    vectors = torch.cat([top * 0.6**0.5, second * 0.4**0.5], dim=1)
+    triplets = [Triplet(views[0], views[1], (views[2],))]
+    assert summed_loss(triplets, views, vectors, Settings())[0] == 0
+    assert summed_loss(triplets, views, vectors, Settings(head="attention+middle"))[0].item() == pytest.approx(2.2 / 2)
+
+
+def test_the_cache_tells_the_two_kinds_of_entry_apart(models, data):
+    encoder, packshots = load_backbone(str(models["siglip"])), load_data(data).catalog.images
+    for head in ("attention", "attention+middle"):
+        encoder.unfreeze(0, head)
+        torch.testing.assert_close(Embedder(encoder, 1).embed(packshots), Embedder(encoder).embed(packshots))
+
+
+@pytest.mark.parametrize("family", ["dinov2", "clip"])
+def test_it_is_saved_and_can_be_dropped_again(models, data, tmp_path, family):
+    (data / "queries.csv").unlink()  # with no validation, the last weights are kept
+    flags = ["--head", "attention+middle", "--epochs", 1, "--train-blocks", 0, "--batch", 256, "--copies", 1]
+    call("stage1", *stage1_flags(models[family], data, tmp_path), *flags)
+    saved = torch.load(tmp_path / "enc1.pt", weights_only=True)
+    assert saved["version"] == 2 and saved["middle"]["probes"].any()
+    torch.testing.assert_close(load_checkpoint(tmp_path / "enc1.pt")[0].middle.state_dict(), saved["middle"])
+    call("stage2", "--ckpt", tmp_path / "enc1.pt", "--head", "whole")
+    assert load_checkpoint(tmp_path / "enc2.pt")[0](PIXELS).shape[1] < middle.WIDTH
+
+
+def test_of_twelve_blocks_it_reads_the_sixth_and_the_eighth():
+    config = transformers.Dinov2Config(**SMALL | dict(num_hidden_layers=12), image_size=32, patch_size=8)
+    encoder = Encoder(transformers.Dinov2Model(config), 32, [0] * 3, [1] * 3, trim=True)
+    encoder.unfreeze(0, "attention+middle")
+    seen = []
+    for block in encoder.blocks:
+        block.register_forward_hook(lambda _, inputs, output: seen.append(output))
+    torch.testing.assert_close(encoder.lower(PIXELS)[:, :49], middle.to_regions([seen[5], seen[7]], 4))

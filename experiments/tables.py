@@ -20,6 +20,7 @@ import stage1
 import stage2
 import stage3
 from cli import new_parser, run_command, table, write_json
+from settings import PRESETS
 from sheets import read_table, write_table
 
 RESULTS = Path(__file__).parent / "results"
@@ -85,9 +86,11 @@ TABLES = {
         *table3("grocery", PAPER),
     ],
     "best": [
+        *(Row("SigLIP 2, frozen", data, (), f"--backbone {PRESETS['best']['backbone']}") for data in BASES),
         Row("best", "grocery", three("--preset best")),
         Row("best, unseen.txt excluded", "grocery", three(f"--preset best {UNSEEN}")),
         Row("best", "grozi", three(f"--preset best {UNSEEN}")),
+        Row("no preset, DINOv2-S 112, unseen.txt excluded", "grocery", three(f"{MODELS['DINOv2-S 112']} {UNSEEN}")),
         Row("small setting, unseen.txt excluded", "grocery", three(f"{SMALL} {UNSEEN}")),
         *(
             Row("best, catalog alone", f"{data}+catalog", three(f"--preset best {base}"), test=data)

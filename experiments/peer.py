@@ -3,7 +3,7 @@
 Each loss trains SigLIP's pooling head for --seconds. Validation picks the loss and the moment; that
 one model is then scored on the test split. Needs `pip install ".[peers]"`.
 
-    python -m experiments.peer --data data/grocery --out runs/peer --seconds 60
+    python -m experiments.peer --data data/grocery --out runs/peer --seconds 190
 """
 
 import time
@@ -16,7 +16,7 @@ from cli import import_extra, note, run_command
 from common import View
 from outputs import save_result
 from runs import Run
-from settings import stage_parser
+from settings import PRESETS, stage_parser
 from training import State, snapshot, validate
 
 
@@ -25,8 +25,8 @@ def main() -> None:
     parser.add_argument(
         "--seconds", type=float, required=True, help="of processor time in training steps, for each loss"
     )
+    parser.set_defaults(backbone=PRESETS["best"]["backbone"], train_blocks=0)
     args = parser.parse_args()
-    args.train_blocks = 0
     losses, samplers = (import_extra(f"pytorch_metric_learning.{name}", "peers") for name in ("losses", "samplers"))
     run, state = Run(1, args), State()
     pictures, pretrained = run.crops + run.catalog.images, snapshot(run)

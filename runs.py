@@ -2,7 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +14,7 @@ from cache import Embedder
 from checkpoints import Record, load_checkpoint, read_file
 from checks import Data, leakage, load_data
 from cli import UserError, note
-from common import passes_filter
+from common import View, passes_filter
 from correction import FEWEST_CROPS, FEWEST_PRODUCTS, draw_bank, fit_correction
 from encoder import fingerprint, load_backbone
 from images import Picture
@@ -23,6 +23,7 @@ from settings import Settings, resolve
 from sheets import read_ids
 
 VALIDATION_IMAGES = 20_000  # about the paper's evaluation catalog
+SCENES = 4  # of each product, for a correction without crops
 
 
 class Run:
@@ -40,9 +41,6 @@ class Run:
             raise UserError(f"{args.ckpt} holds {self.parent['settings']['backbone']}: drop --backbone")
         if not self.parent:
             self.encoder = load_backbone(settings.backbone, settings.size)
-        self.encoder.unfreeze(settings.train_blocks, settings.head)
-        self.encoder.correction = None  # it is fitted anew after stage 3
-        self.embedder = Embedder(self.encoder, args.cache_gb, args.workers)
 
         self.root = Path(args.data or self.parent["data"]).resolve()
         self.columns = args.columns or self.parent.get("columns")
@@ -54,6 +52,13 @@ class Run:
         self.choose_data(data, self.excluded | other_categories(data.catalog, settings))
         self.kept = np.ones(len(self.crops), bool)  # by the filter
         self.best_scores = np.zeros(len(self.crops))
+
+        if not self.crops and settings.head == "attention+middle":
+            note("no training crops, so no middle head: it learns too little from generated images")
+            self.settings = settings = replace(settings, head="attention")
+        self.encoder.unfreeze(settings.train_blocks, settings.head)
+        self.encoder.correction = None  # it is fitted anew after stage 3
+        self.embedder = Embedder(self.encoder, args.cache_gb, args.workers)
 
         self.data_fingerprint = describe(self.catalog.images, self.crops)
         recipe = [
@@ -117,14 +122,21 @@ class Run:
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def correct(self) -> None:
-        """Fit the correction to the weights as they are now."""
+        """Fit the correction to the weights as they are now. With no crops at all, scenes stand in for them."""
         rows = np.flatnonzero(self.kept)
+        if stand_ins := not self.crops and self.settings.catalog_queries == "scenes":
+            rows = np.arange(len(self.queries)).repeat(SCENES)
         rows = rows[draw_bank(self.labels[rows])]
         products = np.unique(self.labels[rows])
         if len(products) < FEWEST_PRODUCTS or len(rows) < FEWEST_CROPS:
             note(f"no correction for new products: it needs {FEWEST_CROPS} crops of {FEWEST_PRODUCTS} products")
             return
-        crops = self.embed([self.crops[i] for i in rows], "correction")
+        if stand_ins:
+            scenes = (View(self.queries[row], 1 + i % SCENES, scene=True) for i, row in enumerate(rows))
+            with torch.no_grad():
+                crops = torch.cat([self.encoder.upper(hidden).cpu() for hidden in self.embedder.lower(scenes)])
+        else:
+            crops = self.embed([self.crops[i] for i in rows], "correction")
         images = self.embed([self.catalog.images[i] for p in products for i in self.catalog.views(p)], "correction")
         correction = fit_correction(crops, self.labels[rows], images, self.settings.crowding)
         self.encoder.correction = correction.to(self.encoder.device)

@@ -45,7 +45,8 @@ def summed_loss(
             return softmax_loss(triplets, place, v, settings.temperature)
         return triplet_loss(v[query], v[positive], v[negatives], settings.margin).mean(dim=1)
 
-    losses = sum(map(loss, each_head(vectors))) / 2 if settings.head.endswith("+middle") else loss(vectors)
+    heads = each_head(vectors) if settings.head.endswith("+middle") else [vectors]
+    losses = torch.stack([loss(head) for head in heads]).mean(dim=0)
     distances = [squared_distance(vectors[query], vectors[other]).mean(dim=1) for other in (positive, negatives)]
     sums = torch.stack([torch.ones_like(losses), losses, losses > 0, *distances]).sum(dim=1)
     return losses.sum(), sums.detach().cpu()

@@ -32,7 +32,7 @@ PAPER, UNSEEN = f"{SMALL} --correction off", "--exclude-products unseen.txt"
 
 class Row(NamedTuple):
     name: str
-    data: str  # grocery or grozi, perhaps with +swapped or +catalog
+    data: str  # grocery or grozi, perhaps with +swapped, +few or +catalog
     stages: tuple[str, ...]  # each stage's flags; none for a frozen model
     frozen: str = ""
     seeds: int = 1
@@ -91,6 +91,8 @@ TABLES = {
         Row("best, unseen.txt excluded", "grocery", three(f"--preset best {UNSEEN}")),
         Row("best", "grozi", three(f"--preset best {UNSEEN}")),
         Row("no preset, DINOv2-S 112, unseen.txt excluded", "grocery", three(f"{MODELS['DINOv2-S 112']} {UNSEEN}")),
+        Row("SigLIP, frozen", "grocery+few", (), SIGLIP),
+        Row("no preset, 1 epoch, unseen.txt excluded", "grocery+few", three(f"--epochs 1 {UNSEEN}")),
         Row("small setting, unseen.txt excluded", "grocery", three(f"{SMALL} {UNSEEN}")),
         *(
             Row("best, catalog alone", f"{data}+catalog", three(f"--preset best {base}"), test=data)
@@ -123,6 +125,8 @@ def data_folder(name: str, roots: dict[str, Path], work: Path) -> Path:
         products = sorted({row["product_id"] for row in train})
         for i in rng.permutation(len(train))[: len(train) // 10]:
             train[i]["product_id"] = str(rng.choice([p for p in products if p != train[i]["product_id"]]))
+    elif variant == "few":  # what a CPU can do with SigLIP's upper half
+        queries = train[::8] + [row for row in queries if row["split"] != "train"][::4]
     elif variant == "catalog":  # no crop is trained on, nor chooses the weights
         queries = [row for row in queries if row["split"] == "test"]
     else:

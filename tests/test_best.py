@@ -12,8 +12,9 @@ from torch.nn.functional import normalize
 
 import correction
 from checkpoints import load_checkpoint
-from common import Triplet, View
-from images import Picture
+from checks import load_data
+from common import Triplet, View, render
+from images import Picture, load_image
 from inputs import Catalog
 from prototypes import among_packshots
 from recognizer import Recognizer
@@ -83,6 +84,21 @@ def test_best_preset_end_to_end(models, tmp_path):
     assert recognizer.predict([pattern(6)])[0].matches[0][:3] == ("p3", "product 3", pytest.approx(from_file.score))
     call("stage2", "--ckpt", tmp_path / "enc3.pt", "--out", tmp_path / "further")
     assert load_checkpoint(tmp_path / "further/enc2.pt")[0].correction is None
+
+
+def test_with_no_crops_best_has_no_middle_head_and_is_corrected_by_scenes(models, tmp_path):
+    data = make_data(tmp_path / "data", 25, ["test"])
+    call("stage1", *stage1_flags(models["siglip"], data, tmp_path), "--preset", "best", "--epochs", 1, "--batch", 512)
+    call("stage3", "--ckpt", tmp_path / "enc1.pt")
+    encoder, record = load_checkpoint(tmp_path / "enc3.pt")
+    assert encoder.middle is None and record["settings"]["head"] == "attention"
+    fix, encoder.correction = encoder.correction, None
+    scenes = [
+        render(load_image(picture, 32), View(picture, seed, scene=True), 32)
+        for picture in load_data(data).catalog.images[::2]
+        for seed in (1, 2, 3, 4)
+    ]
+    torch.testing.assert_close(fix.means[0], encoder(torch.from_numpy(np.stack(scenes))).mean(dim=0))
 
 
 def test_prototypes_do_not_take_the_crops_of_products_without_photos():

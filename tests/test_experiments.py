@@ -20,5 +20,5 @@ def test_holdout_scores_products_that_it_never_trained_on_and_no_test_photo(mode
         holdout.main([*map(str, places), "--fold", fold, "--preset", "best", "--epochs", "1"])
         trained.append(set(torch.load(tmp_path / fold / "enc3.pt", weights_only=True)["products"]))
         output = capsys.readouterr().out
-        assert re.search(r"frozen +\| 100.0 +\| 100.0", output) and output.count("--crowding") == 6
+        assert re.search(r"crowding 0.4 +\| 100.0 +\| 100.0", output) and output.count("--crowding") == 6
     assert len(trained[0]) == len(trained[1]) == 12 and len(trained[0] | trained[1]) == 16

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import transformers
-from kit import FAMILIES, SMALL, call, stage1_flags
+from kit import FAMILIES, SMALL, call, edit_csv, stage1_flags
 from torch.nn.functional import normalize
 
 import middle
@@ -69,8 +69,8 @@ def test_the_cache_tells_the_two_kinds_of_entry_apart(models, data):
 
 @pytest.mark.parametrize("family", ["dinov2", "clip"])
 def test_it_is_saved_and_can_be_dropped_again(models, data, tmp_path, family):
-    (data / "queries.csv").unlink()  # with no validation, the last weights are kept
-    flags = ["--head", "attention+middle", "--epochs", 1, "--train-blocks", 0, "--batch", 256, "--copies", 1]
+    edit_csv(data / "queries.csv", lambda rows: [row for row in rows if row["split"] != "val"])  # keep the last weights
+    flags = ["--head", "attention+middle", "--epochs", 1, "--train-blocks", 0]
     call("stage1", *stage1_flags(models[family], data, tmp_path), *flags)
     saved = torch.load(tmp_path / "enc1.pt", weights_only=True)
     assert saved["version"] == 2 and saved["middle"]["probes"].any()

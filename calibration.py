@@ -46,8 +46,8 @@ def fit_rule(
     confidence = features @ direction
     order = np.argsort(-confidence, kind="stable")
     answered, correct = weight[order].cumsum(), (weight * right)[order].cumsum()
-    # One more error than was seen is charged, so a lucky run of a few crops supports nothing.
-    supported = correct / (answered + 1)
+    # The errors seen are a sample: charge their standard deviation too, and one more, so that luck supports nothing.
+    supported = correct / (answered + np.sqrt((answered - correct).clip(min=0)) + 1)
     supported[:-1][np.diff(confidence[order]) == 0] = 0  # no threshold falls between equals
     if supported.max() < precision:
         raise UserError(

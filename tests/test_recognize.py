@@ -283,3 +283,10 @@ def test_the_rule_keeps_its_precision_on_fresh_cases(seed):
     fresh = np.concatenate([present, missing])
     assert fresh[rule.accepts(fresh[:, 0], fresh[:, 1]), 2].mean() == pytest.approx(0.95, abs=0.012)
     assert rule.accepts(present[:, 0], present[:, 1]).mean() == pytest.approx(coverage, abs=0.03)
+
+
+def test_calibration_charges_for_the_noise_in_its_count_of_errors():
+    cases = [(0.9, 0.1, True)] * 96 + [(0.9, 0.1, False)] * 4  # 96 / (100 + √4 + 1) = 0.932
+    assert fit_rule(cases, [], 0.93, 0)[1] == pytest.approx(0.96)
+    with pytest.raises(UserError, match="the most is 0.932"):
+        fit_rule(cases, [], 0.94, 0)

@@ -77,8 +77,11 @@ class Encoder(nn.Module):
         if blocks is not None and blocks > depth:
             raise UserError(f"--train-blocks {blocks}: this backbone has {depth} blocks")
         self.cut, self.tuned = (depth // 2 if blocks is None else depth - blocks), True
-        middle = self.middle or MiddleHead(self.model.config.hidden_size).to(self.device)
-        self.middle = self.model.middle = middle if head.endswith("+middle") else None  # saved with the model
+        if not head.endswith("+middle"):
+            self.middle = None
+        elif not self.middle:
+            self.middle = MiddleHead(self.model.config.hidden_size).to(self.device)
+        self.model.middle = self.middle  # so that it is among the weights that train, and resume
         self.requires_grad_(False)
         for module in self.blocks[self.cut :] + self.heads():
             module.requires_grad_(True)

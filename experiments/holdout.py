@@ -12,6 +12,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 import numpy as np
+from torch import Tensor
 
 import stage1
 import stage2
@@ -21,7 +22,7 @@ from checkpoints import load_checkpoint
 from checks import load_data
 from cli import new_parser, run_command, table, write_text
 from common import rank_products
-from encoder import load_backbone
+from encoder import Encoder, load_backbone
 from settings import add_speed_flags
 from sheets import read_ids
 
@@ -57,20 +58,28 @@ def main(argv: list[str] | None = None) -> None:
     groups = {name: crops for name, crops in groups.items() if crops}
     tuned, record = load_checkpoint(args.out / "enc3.pt")
     frozen = load_backbone(record["settings"]["backbone"], tuned.size)
-    correction, rows = tuned.correction, []
-    for name, encoder in (("frozen", frozen), ("tuned", tuned)):
-        encoder.correction, embedder = None, Embedder(encoder, args.cache_gb, args.workers)
-        vectors = [
-            embedder.embed(pictures, name).to(encoder.device) for pictures in (data.catalog.images, *groups.values())
-        ]
-        for crowding in (None, *(CROWDING if correction and encoder is tuned else ())):
-            if correction and crowding is not None:
-                encoder.correction, name = correction, f"corrected, --crowding {crowding}"
-                correction.crowding.fill_(crowding)
-            images, *crops = (encoder.correct(v, catalog=i == 0).cpu() for i, v in enumerate(vectors))
-            answers = (rank_products(v, images, data.catalog.owner, 1).products[:, 0] for v in crops)
-            right = (found == data.catalog.labels(group) for found, group in zip(answers, groups.values(), strict=True))
-            rows.append([name, *(f"{100 * hits.mean():.1f}" for hits in right)])
+    correction, tuned.correction = tuned.correction, None
+
+    def embed(encoder: Encoder, name: str) -> list[Tensor]:
+        embedder = Embedder(encoder, args.cache_gb, args.workers)
+        return [embedder.embed(pictures, name) for pictures in (data.catalog.images, *groups.values())]
+
+    def row(name: str, images: Tensor, *vectors: Tensor) -> list[str]:
+        cells = [name]
+        for queries, crops in zip(vectors, groups.values(), strict=True):
+            answers = rank_products(queries, images, data.catalog.owner, 1).products[:, 0]
+            cells.append(f"{100 * np.mean(answers == data.catalog.labels(crops)):.1f}")
+        return cells
+
+    rows = [row("frozen", *embed(frozen, "frozen"))]
+    images, *vectors = embed(tuned, "tuned")
+    rows.append(row("tuned", images, *vectors))
+    if correction:
+        correction.cpu()
+        vectors = [correction(queries, catalog=False) for queries in vectors]
+        for crowding in CROWDING:
+            correction.crowding.fill_(crowding)
+            rows.append(row(f"corrected, --crowding {crowding}", correction(images, catalog=True), *vectors))
     print(table(["top-1", *groups], rows))
 
 

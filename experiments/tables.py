@@ -151,9 +151,8 @@ def run_row(row: Row, seed: int, roots: dict[str, Path], work: Path, extra: list
     evaluate.main([*model, "--data", str(test), *listed, "--brief", "--json", str(out / "test.json"), *extra])
     figures = json.loads((out / "test.json").read_text())
     kept = {key: figures[key] for key in ("top1", "top5", "macro_top1")}
-    kept |= {
-        kind: figures[kind]["top1"] for kind in ("seen", "unseen", "subset") if kind in figures
-    }  # subset: unseen.txt
+    kinds = ("seen", "unseen", "subset")  # the subset is unseen.txt
+    kept |= {kind: figures[kind]["top1"] for kind in kinds if kind in figures}
     if "swapped" in row.data:
         pairs = zip(
             rows_of(data, "queries.csv"), rows_of(roots[row.data.partition("+")[0]], "queries.csv"), strict=True

@@ -7,41 +7,48 @@ Reads a data folder and a pretrained backbone. Writes enc1.pt, and ps1.npz and i
 
 from functools import partial
 
+import numpy as np
 from numpy.random import Generator
 
-from cli import run_command
-from common import ABLATIONS, Draw, draw_negatives, same_category
-from ranks import process_group
-from runs import Run
-from settings import stage_parser
-from similarities import write_similarities
-from training import train
+import common
+from common import Dataset, Draw, Recipe
 
 
-def sample(run: Run, rng: Generator) -> Draw:
+def sample(data: Dataset, recipe: Recipe, rng: Generator) -> Draw:
     """One epoch's triplets."""
-    catalog = run.catalog
-
     # Queries: all of them.
-    queries = run.epoch_queries(rng)
-    products = run.labels[queries]
+    queries = common.epoch_queries(data, np.ones(len(data.crops), bool), recipe.catalog_share, rng)
+    products = data.labels[queries]
 
     # Positive: the product's primary image.
-    positives = catalog.primary[products]
+    positives = data.primary[products]
 
     # Negative: the primary image of a random product of the same category.
-    rule = ABLATIONS.get(run.settings.negative_products, same_category)
-    negatives = catalog.primary[draw_negatives(rule, catalog, products, rng)]
+    rule = common.negative_rule(recipe, common.same_category)
+    negatives = data.primary[common.draw_negatives(rule, data, products, rng)]
     return Draw(queries, positives, negatives)
 
 
 def main(argv: list[str] | None = None) -> None:
-    args = stage_parser(1, __doc__).parse_args(argv)
-    with process_group():
-        run = Run(1, args)
-        train(run, partial(sample, run))
-        write_similarities(run)
+    from cat2real.commands import stages  # flags, files, the cache and resuming
+
+    with stages.open_stage(1, __doc__, common, argv) as flags:
+        # Read the backbone and the data.
+        model = stages.read_model(flags)
+        data, recipe, trainer, files = stages.prepare(flags, model, common, globals())
+        files.write_dropped()
+
+        # Train.
+        rule = partial(sample, data, recipe)
+        outcome = trainer.run(partial(common.train, trainer.encoder, data, recipe, 1, rule))
+
+        # Write enc1.pt, ps1.npz and is1.npz.
+        files.write_checkpoint(outcome)
+        files.write_similarities(partial(common.similarities, data, trainer.embed, recipe))
+        stages.announce(files, outcome)
 
 
 if __name__ == "__main__":
+    from cat2real.commands.console import run_command
+
     run_command(main)

@@ -7,45 +7,56 @@ Reads enc1.pt, and ps1.npz and is1.npz beside it. Writes enc2.pt, ps2.npz and is
 
 from functools import partial
 
+import numpy as np
 from numpy.random import Generator
 
-from cli import run_command
-from common import ABLATIONS, Draw, draw_negatives, similar_product
-from ranks import process_group
-from runs import Run
-from settings import stage_parser
-from similarities import Similarities, read_similarities, write_similarities
-from training import train
+import common
+from common import Dataset, Draw, Recipe, Similarities
 
 
-def sample(run: Run, similar: Similarities, rng: Generator) -> Draw:
+def sample(data: Dataset, recipe: Recipe, similar: Similarities, kept: np.ndarray, rng: Generator) -> Draw:
     """One epoch's triplets."""
-    catalog, settings = run.catalog, run.settings
-
-    # Queries: those that passed the filter in main.
-    queries = run.epoch_queries(rng)
-    products = run.labels[queries]
+    # Queries: the crops that the filter kept.
+    queries = common.epoch_queries(data, kept, recipe.catalog_share, rng)
+    products = data.labels[queries]
 
     # Positive: the product's own image with the best IS.
-    positives = catalog.primary[products]
-    if settings.views != "primary":
-        positives += similar.best_view(queries)
+    positives = data.primary[products]
+    if recipe.views != "primary":
+        positives += common.best_view(similar, queries)
 
     # Negative: the primary image of a similar product, drawn by Eq. 3 over PS.
-    rule = ABLATIONS.get(settings.negative_products, partial(similar_product, similar.neighbors))
-    negatives = catalog.primary[draw_negatives(rule, catalog, products, rng, settings.negatives)]
+    rule = common.negative_rule(recipe, partial(common.similar_product, similar.neighbors))
+    negatives = data.primary[common.draw_negatives(rule, data, products, rng, recipe.negatives)]
     return Draw(queries, positives, negatives)
 
 
 def main(argv: list[str] | None = None) -> None:
-    args = stage_parser(2, __doc__).parse_args(argv)
-    with process_group():
-        run = Run(2, args)
-        similar = read_similarities(run)
-        run.filter_crops(similar.scores.max(axis=1))  # keep a crop if its best IS >= T
-        train(run, partial(sample, run, similar))
-        write_similarities(run)
+    from cat2real.commands import stages  # flags, files, the cache and resuming
+
+    with stages.open_stage(2, __doc__, common, argv) as flags:
+        # Read enc1.pt, its data, ps1.npz and is1.npz.
+        model = stages.read_model(flags)
+        data, recipe, trainer, files = stages.prepare(flags, model, common, globals())
+        measure = partial(common.similarities, data, trainer.embed, recipe)
+        similar = common.Similarities(*files.read_similarities(if_stale=measure))
+
+        # Keep a crop if its best IS is at least T.
+        best = similar.scores.max(axis=1)
+        kept = common.passes_filter(best, recipe.threshold, recipe.drop_share)
+        dropped = files.write_dropped(best, kept)
+
+        # Train.
+        rule = partial(sample, data, recipe, similar, kept)
+        outcome = trainer.run(partial(common.train, trainer.encoder, data, recipe, 2, rule))
+
+        # Write enc2.pt, ps2.npz and is2.npz.
+        files.write_checkpoint(outcome, dropped)
+        files.write_similarities(measure)
+        stages.announce(files, outcome)
 
 
 if __name__ == "__main__":
+    from cat2real.commands.console import run_command
+
     run_command(main)

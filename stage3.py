@@ -1,4 +1,4 @@
-"""Stage 3: choose both catalog images anew in every mini-batch, under the current weights.
+"""Stage 3: choose both catalog images anew for every update, under the current weights.
 
 Reads enc2.pt, and ps2.npz and is2.npz beside it. Writes enc3.pt there: the finished model.
 
@@ -10,63 +10,76 @@ from functools import partial
 import numpy as np
 from numpy.random import Generator
 
-from cli import run_command
-from common import ABLATIONS, Draw, draw_negatives, similar_product
-from ranks import process_group
-from runs import Run
-from settings import stage_parser
-from similarities import Similarities, read_similarities
-from training import train
+import common
+from common import Dataset, Draw, Embed, Recipe, Similarities
 
 
-def sample(run: Run, similar: Similarities, rng: Generator) -> Draw:
+def sample(data: Dataset, recipe: Recipe, similar: Similarities, kept: np.ndarray, rng: Generator) -> Draw:
     """One epoch's queries and products. `nearest_views` then picks the products' images."""
-    catalog, settings = run.catalog, run.settings
-
-    # Queries: those that passed the filter in main.
-    queries = run.epoch_queries(rng)
-    products = run.labels[queries]
+    # Queries: the crops that the filter kept.
+    queries = common.epoch_queries(data, kept, recipe.catalog_share, rng)
+    products = data.labels[queries]
 
     # Negative product: drawn by Eq. 3 over PS.
-    rule = ABLATIONS.get(settings.negative_products, partial(similar_product, similar.neighbors))
-    rivals = draw_negatives(rule, catalog, products, rng, settings.negatives)
+    rule = common.negative_rule(recipe, partial(common.similar_product, similar.neighbors))
+    rivals = common.draw_negatives(rule, data, products, rng, recipe.negatives)
 
-    view = similar.best_view(queries) if settings.views == "fixed" else 0  # "fixed": as in stage 2
-    return Draw(queries, catalog.primary[products] + view, catalog.primary[rivals])
+    view = common.best_view(similar, queries) if recipe.views == "fixed" else 0  # "fixed" is stage 2's way
+    return Draw(queries, data.primary[products] + view, data.primary[rivals])
 
 
-def nearest_views(run: Run, draw: Draw) -> Draw:
+def nearest_views(data: Dataset, embed: Embed, draw: Draw) -> Draw:
     """Positive and negative: the image of each product that is nearest to the query right now."""
-    catalog = run.catalog
     images = np.column_stack([draw.positives, draw.negatives])
 
     # The candidates for each place. A product with one image leaves nothing to choose, and an
     # image that the query's product has too is never its negative.
     choices = {}
-    for (row, column), product in np.ndenumerate(catalog.owner[images]):
-        own = catalog.owner[draw.positives[row]]
-        views = [i for i in catalog.views(product) if product == own or not catalog.shows(i, own)]
+    for (row, column), product in np.ndenumerate(data.owner[images]):
+        own = data.owner[draw.positives[row]]
+        views = [i for i in data.views(product) if product == own or not data.shows(i, own)]
         if len(views) > 1:
-            choices[row, column] = run.queries[draw.queries[row]], views
+            choices[row, column] = data.queries[draw.queries[row]], views
+    if not choices:
+        return draw
 
     # Embed each picture once: unaugmented, and with no gradient.
-    needed = [p for query, views in choices.values() for p in (query, *(catalog.images[i] for i in views))]
-    vector = run.embedder.embed_for_step(needed)
+    needed = [picture for query, views in choices.values() for picture in (query, *(data.images[i] for i in views))]
+    needed = list(dict.fromkeys(needed))
+    vector = dict(zip(needed, embed(needed), strict=True))
 
     for place, (query, views) in choices.items():
-        images[place] = views[np.argmax([vector[query] @ vector[catalog.images[i]] for i in views])]
+        images[place] = views[np.argmax([vector[query] @ vector[data.images[i]] for i in views])]
     return Draw(draw.queries, images[:, 0], images[:, 1:])
 
 
 def main(argv: list[str] | None = None) -> None:
-    args = stage_parser(3, __doc__).parse_args(argv)
-    with process_group():
-        run = Run(3, args)
-        similar = read_similarities(run)
-        run.filter_crops(similar.scores.max(axis=1))  # over all the original crops again
-        choose = partial(nearest_views, run) if run.settings.views == "dynamic" else None
-        train(run, partial(sample, run, similar), choose)
+    from cat2real.commands import stages  # flags, files, the cache and resuming
+
+    with stages.open_stage(3, __doc__, common, argv) as flags:
+        # Read enc2.pt, its data, ps2.npz and is2.npz.
+        model = stages.read_model(flags)
+        data, recipe, trainer, files = stages.prepare(flags, model, common, globals())
+        measure = partial(common.similarities, data, trainer.embed, recipe)
+        similar = common.Similarities(*files.read_similarities(if_stale=measure))
+
+        # Filter all the original crops again.
+        best = similar.scores.max(axis=1)
+        kept = common.passes_filter(best, recipe.threshold, recipe.drop_share)
+        dropped = files.write_dropped(best, kept)
+
+        # Train.
+        rule = partial(sample, data, recipe, similar, kept)
+        choose = partial(nearest_views, data, trainer.embed_for_step) if recipe.views == "dynamic" else None
+        outcome = trainer.run(partial(common.train, trainer.encoder, data, recipe, 3, rule, choose))
+
+        # Write enc3.pt. The correction goes beyond the paper; --correction off leaves it out.
+        outcome = stages.add_correction(outcome, trainer, kept)
+        files.write_checkpoint(outcome, dropped)
+        stages.announce(files, outcome)
 
 
 if __name__ == "__main__":
+    from cat2real.commands.console import run_command
+
     run_command(main)

@@ -1,4 +1,4 @@
-"""The method's equations, against values worked out by hand."""
+"""The method's equations, against values worked out by hand. It needs nothing but common.py."""
 
 import numpy as np
 import pytest
@@ -7,14 +7,26 @@ from PIL import Image
 from torch import nn
 
 import common
-from cli import UserError
-from images import Picture
-from inputs import Catalog
+from common import CannotTrain, Dataset, Input, Picture
 
 
-def catalog_of(*images, categories=None):
-    """Each image is (product, digest)."""
-    return Catalog([Picture(f"{i}.png", None, p, i, digest=d) for i, (p, d) in enumerate(images)], {}, categories or {})
+def dataset_of(*images, crops="", categories=None):
+    """Each image is (product, digest), and each crop a product."""
+    return Dataset(
+        [Picture("", p, digest) for p, digest in images], [Picture("", p, 0) for p in crops], categories or {}
+    )
+
+
+def test_a_products_images_lie_side_by_side():
+    data = dataset_of(("b", 1), ("a", 2), ("b", 3), crops="aab")
+    assert data.ids == ["b", "a"] and [image.digest for image in data.images] == [1, 3, 2]
+    assert data.primary.tolist() == [0, 2] and data.labels.tolist() == [1, 1, 0, 0, 1]
+
+
+def test_an_epoch_has_the_kept_crops_and_a_packshot_of_each_product_without_any():
+    data = dataset_of(("a", 1), ("b", 2), ("c", 3), crops="aab")
+    queries = common.epoch_queries(data, np.array([True, True, False]), 0.2, np.random.default_rng(0))
+    assert sorted(queries) == [0, 1, 4, 5]
 
 
 def test_eq1_scores_each_product_by_its_best_image():
@@ -28,9 +40,9 @@ def test_eq1_scores_each_product_by_its_best_image():
 @pytest.mark.parametrize("seed", range(8))
 def test_eq1_equals_brute_force(seed):
     rng = np.random.default_rng(seed)
-    size = [1, 7, 300, 40_000][seed % 4]  # the last spans several blocks
+    size = [1, 7, 300, 4000][seed % 4]
     owner = np.sort(rng.integers(0, 1 + size // 6, size))
-    images, queries = rng.normal(size=(size, 8)), rng.normal(size=(9, 8))
+    images, queries = rng.normal(size=(size, 8)), rng.normal(size=(130, 8))
     ranking = common.rank_products(torch.tensor(queries).float(), torch.tensor(images).float(), owner)
     for query, found in zip(queries, ranking.products, strict=True):
         assert found.tolist() == list(dict.fromkeys(owner[np.argsort(-images @ query)].tolist()))[:5]
@@ -77,8 +89,8 @@ def test_ps_never_lists_the_product_itself():
 
 
 def test_is_holds_own_images_only():
-    catalog, images = catalog_of(("a", 1), ("b", 2), ("b", 3)), torch.tensor([[1, 0], [0.6, 0.8], [0, 1]])
-    scores = common.image_similarity(torch.tensor([[0.8, 0.6]] * 2), np.array([0, 1]), images, catalog)
+    data, images = dataset_of(("a", 1), ("b", 2), ("b", 3)), torch.tensor([[1, 0], [0.6, 0.8], [0, 1]])
+    scores = common.image_similarity(torch.tensor([[0.8, 0.6]] * 2), np.array([0, 1]), images, data)
     np.testing.assert_allclose(scores, [[0.8, -np.inf], [0.96, 0.6]], rtol=1e-6)
 
 
@@ -87,20 +99,20 @@ def test_filter():
     assert common.passes_filter(best, 0.85, 0).tolist() == [True, False, True, False]
     assert common.passes_filter(best, None, 0.25).tolist() == [True, False, True, True]
     assert common.passes_filter(best, None, 0).all()
-    with pytest.raises(UserError, match=r"drop 3 of 4 .* 0%: 0.20.* 100%: 0.90"):
+    with pytest.raises(CannotTrain, match=r"drop 3 of 4 .* 0%: 0.20.* 100%: 0.90"):
         common.passes_filter(best, 0.88, 0)
 
 
 def test_same_category_is_uniform_and_falls_back_to_the_catalog():
-    catalog = catalog_of(*zip("abcde", range(1, 6), strict=True), categories=dict(a="x", b="x", c="x", d="y"))
+    data = dataset_of(*zip("abcde", range(1, 6), strict=True), categories=dict(a="x", b="x", c="x", d="y"))
     for product, expected in ((1, [0.5, 0, 0.5, 0, 0]), (3, [0.25, 0.25, 0.25, 0, 0.25]), (4, [0.25] * 4 + [0])):
-        drawn = common.same_category(catalog, np.full(8000, product), np.random.default_rng(0))
+        drawn = common.same_category(data, np.full(8000, product), np.random.default_rng(0))
         assert (np.bincount(drawn, minlength=5) / 8000).tolist() == pytest.approx(expected, abs=0.02)
 
 
 def test_a_shared_packshot_is_never_a_negative():
-    catalog = catalog_of(("a", 7), ("b", 7), ("c", 8), categories=dict(a="x", b="x", c="y"))
-    drawn = common.draw_negatives(common.same_category, catalog, np.array([0, 1] * 50), np.random.default_rng(0))
+    data = dataset_of(("a", 7), ("b", 7), ("c", 8), categories=dict(a="x", b="x", c="y"))
+    drawn = common.draw_negatives(common.same_category, data, np.array([0, 1] * 50), np.random.default_rng(0))
     assert set(drawn.flat) == {2}
 
 
@@ -108,8 +120,8 @@ def test_a_shared_packshot_is_never_a_negative():
 def test_augmentation_neither_mirrors_nor_changes_hue(seed):
     image = Image.new("RGB", (64, 64), (200, 0, 0))
     image.paste((0, 0, 200), (32, 0, 64, 64))
-    view = common.View(Picture("x"), seed)
-    pixels = common.render(image, view, 64)
-    assert pixels[32, 16].argmax() == 0 and pixels[32, 48].argmax() == 2
-    assert (pixels == common.render(image, view, 64)).all()
-    assert (pixels != np.array(image)).any()
+    item = Input(Picture("x", "a", 1), seed)
+    result = common.augmented(image, item)
+    row = np.array(result)[result.height // 2]
+    assert row[result.width // 4].argmax() == 0 and row[3 * result.width // 4].argmax() == 2
+    assert result == common.augmented(image, item) != image == common.augmented(image, item._replace(seed=0))

@@ -1,12 +1,16 @@
 """Speed and memory, beside the baselines, in one run. Needs `pip install ".[peers]"`.
 
-Reads a stage 1 checkpoint (Grocery's) and a stage 2 checkpoint of data with several views (GroZi's).
+Reads a stage 1 checkpoint (Grocery's) and a stage 2 checkpoint of data with several views (GroZi's);
+a detector, and a shelf photo. The parts whose files are not given are left out.
 
     python -m experiments.benchmark --stage1 runs/grocery/enc1.pt --stage2 runs/grozi/enc2.pt
 """
 
 import os
+import subprocess
+import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -15,32 +19,34 @@ import transformers
 from PIL import Image
 from torch.nn.functional import normalize
 
-from cache import Embedder
-from cli import import_extra, new_parser, run_command, table
-from common import rank_products
-from encoder import load_backbone
-from experiments.scale import scale_rows
+from cat2real.commands.console import Parser, run_command, table
+from cat2real.data.loading import load_crops
+from cat2real.errors import import_extra
+from cat2real.model.checkpoints import load_model, read_record
+from cat2real.model.devices import choose_device
+from cat2real.model.embedding import Embedder
+from cat2real.model.search import search
+from cat2real.streams import batches
+from experiments.scale import scale_rows, workbook_rows
+from experiments.serving import detector_rows, service_rows
 from experiments.step_speed import stage2_rows, stage3_rows
 from experiments.timing import Rows, race, row
-from images import Picture
-from runs import Run
-from settings import stage_parser
-from streams import batches
 
 
 def embedding_rows(ckpt: Path, folder: str) -> Rows:
-    run = Run(2, stage_parser(2, "").parse_args(["--ckpt", str(ckpt), "--out", folder]))
-    name, files = run.settings.backbone, [f"{folder}/{i}.jpg" for i in range(32)]
-    for crop, file in zip(run.crops[:: len(run.crops) // 32], files, strict=False):
+    record = read_record(ckpt)
+    name, files = record["settings"]["backbone"], [f"{folder}/{i}.jpg" for i in range(32)]
+    crops = load_crops(Path(record["data"]), [])["train"]
+    for crop, file in zip(crops[:: len(crops) // 32], files, strict=False):
         Image.open(crop.path).convert("RGB").resize((2000, 2000), Image.Resampling.BICUBIC).save(file, quality=92)
-    model = transformers.AutoModel.from_pretrained(name).to(run.encoder.device)
+    model = transformers.AutoModel.from_pretrained(name).to(choose_device())
     processor = transformers.AutoImageProcessor.from_pretrained(name)
     square = torch.randn(2048, 2048)
-    for size in dict.fromkeys([run.encoder.size, 224]):
-        embedder = Embedder(load_backbone(name, size))
+    for size in dict.fromkeys([record["preprocessing"]["size"], 224]):
+        embedder = load_model(name, size).embedder()
 
         @torch.no_grad()
-        def library(_: int, size: int = size, chunk: int = embedder.chunk) -> None:
+        def library(_: int, size: int = size, chunk: int = embedder.halves.chunk) -> None:
             for part in batches(files, chunk):
                 inputs = processor(
                     [Image.open(f) for f in part], size={"shortest_edge": size}, crop_size=size, return_tensors="pt"
@@ -48,7 +54,7 @@ def embedding_rows(ckpt: Path, folder: str) -> Rows:
                 model(**inputs.to(model.device)).pooler_output.cpu()
 
         def ours(_: int, embedder: Embedder = embedder) -> None:
-            embedder.embed([Picture(file) for file in files])
+            embedder.embed(files)
 
         seconds = race(ours=ours, library=library, matmul=lambda _: square @ square)
         yield row(
@@ -72,16 +78,45 @@ def search_rows() -> Rows:
     def with_faiss(part: torch.Tensor) -> list[list[int]]:
         return [list(dict.fromkeys(found))[:5] for found in owner[flat.search(part.numpy(), enough)[1]].tolist()]
 
-    assert with_faiss(queries[:32]) == rank_products(queries[:32], catalog, owner).products.tolist()
-    seconds = race(ours=lambda _: rank_products(queries, catalog, owner), faiss=lambda _: with_faiss(queries))
+    assert with_faiss(queries[:32]) == search(queries[:32], catalog, owner).products.tolist()
+    seconds = race(ours=lambda _: search(queries, catalog, owner), faiss=lambda _: with_faiss(queries))
     yield row("Top-5 products of 409,891 x 768, queries/s", len(queries), seconds["ours"], seconds["faiss"], "faiss")
 
 
+def start_up_rows() -> Rows:
+    def run(*args: str) -> Callable[[int], object]:
+        return lambda _: subprocess.run([sys.executable, *args], check=True, capture_output=True)
+
+    seconds = race(ours=run("recognize.py", "predict", "--help"), torch=run("-c", "import torch"))
+    ours, theirs = seconds["ours"], seconds["torch"]
+    yield [
+        "recognize.py predict --help, seconds",
+        f"{ours:.2f}",
+        f"{theirs:.2f} (import torch)",
+        f"{theirs / ours:.1f}x",
+    ]
+
+
+NEEDS = {  # each part of the benchmark, and the flags without which it is left out
+    "stage2": ["stage1"],
+    "stage3": ["stage2"],
+    "embedding": ["stage1"],
+    "search": [],
+    "scale": [],
+    "workbook": [],
+    "start": [],
+    "detector": ["detector", "shelf"],
+    "service": ["stage1"],
+}
+
+
 def main() -> None:
-    parser = new_parser(__doc__)
-    parser.add_argument("--stage1", type=Path, required=True, metavar="enc1.pt", help="with a DINO backbone")
-    parser.add_argument("--stage2", type=Path, required=True, metavar="enc2.pt")
-    parser.add_argument("--only", nargs="+", choices=["stage2", "stage3", "embedding", "search", "scale"])
+    parser = Parser(__doc__)
+    parser.add_argument("--stage1", type=Path, metavar="enc1.pt", help="with a DINO backbone")
+    parser.add_argument("--stage2", type=Path, metavar="enc2.pt")
+    parser.add_argument("--detector", type=Path, metavar="detector.pt")
+    parser.add_argument("--shelf", type=Path, metavar="PHOTO", help="it is scaled to 12 megapixels")
+    parser.add_argument("--only", nargs="+", choices=NEEDS, default=list(NEEDS))
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         os.environ["CAT2REAL_CACHE"] = folder
@@ -91,10 +126,13 @@ def main() -> None:
             embedding=embedding_rows(args.stage1, folder),
             search=search_rows(),
             scale=scale_rows(Path(folder)),
+            workbook=workbook_rows(Path(folder)),
+            start=start_up_rows(),
+            detector=detector_rows(args.detector, args.shelf, Path(folder)),
+            service=service_rows(args.stage1, Path(folder)),
         )
-        print(
-            table(["measure", "cat2real", "baseline", "ratio"], [r for name in args.only or parts for r in parts[name]])
-        )
+        wanted = [name for name in args.only if all(getattr(args, flag) for flag in NEEDS[name])]
+        print(table(["measure", "cat2real", "baseline", "ratio"], [r for name in wanted for r in parts[name]]))
 
 
 if __name__ == "__main__":

@@ -13,16 +13,16 @@ from unittest.mock import patch
 import numpy as np
 
 import evaluate
-import recognize
-from cache import Embedder
-from checkpoints import load_model
-from checks import load_data
-from cli import new_parser, run_command, table
+from cat2real.commands import recognize
+from cat2real.commands.console import Parser, run_command, table
+from cat2real.data.loading import load_data
+from cat2real.evaluation.models import score_model
+from cat2real.model.checkpoints import load_model
 from experiments.tables import rows_of, write_rows
 
 
 def main() -> None:
-    parser = new_parser(__doc__)
+    parser = Parser(__doc__)
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--ckpt", type=Path, required=True)
     parser.add_argument("--cache-gb", default="16")
@@ -31,8 +31,8 @@ def main() -> None:
     catalog, queries = rows_of(root, "catalog.csv"), rows_of(root, "queries.csv")
     test = [row for row in queries if row["split"] == "test"]
     truth, unseen = np.array([row["product_id"] for row in test]), (root / "unseen.txt").read_text().split()
-    encoder, record = load_model(args.ckpt)
-    tuned, frozen = ["--ckpt", str(args.ckpt)], ["--backbone", record["settings"]["backbone"]]
+    checkpoint = load_model(args.ckpt)
+    tuned, frozen = ["--ckpt", str(args.ckpt)], ["--backbone", checkpoint.record["settings"]["backbone"]]
 
     def predict(
         flags: list[str], products: list[dict[str, str]], crops: list[dict[str, str]] | None = None
@@ -58,7 +58,7 @@ def main() -> None:
         )
         if not absent:
             data = load_data(root, splits=["test"])
-            ranking = evaluate.score("", Embedder(encoder, float(args.cache_gb)), record, data, "test").ranking
+            ranking = score_model("", checkpoint, data, "test", evaluate.score, float(args.cache_gb)).ranking
             same = np.sum(np.array(data.catalog.ids)[ranking.products[:, 0]] == answers)
             print(f"predict and evaluate agree on {same} of {len(test)} photos\n")
     print(table(["index, calibrated for 0.95", "precision", "coverage"], rows), end="\n\n")
@@ -67,7 +67,11 @@ def main() -> None:
     crops, has_photos = [row for row in queries if row["product_id"] in enrolled], np.isin(truth, enrolled)
     for name, model in (("frozen", frozen), ("tuned", tuned)):
         for kind, photos in (("none", "0"), ("plain", "5"), ("corrected", "5")):
-            with patch("recognizer.among_packshots", lambda means, *_: means) if kind == "plain" else nullcontext():
+            with (
+                patch("cat2real.recognition.gallery.among_packshots", lambda means, *_: means)
+                if kind == "plain"
+                else nullcontext()
+            ):
                 right = predict([*model, "--photos", photos], catalog, crops)[1] == truth
             rows.append([name, kind, 100 * right[has_photos].mean(), 100 * right[~has_photos].mean()])
     print(table(["model", "prototypes", "top-1, products with 5 photos", "top-1, the others"], rows))

@@ -1,7 +1,7 @@
 """pytorch-metric-learning on the backbone, cached activations and training time of `--preset best`.
 
 Each loss trains SigLIP's pooling head for --seconds. Validation picks the loss and the moment; that
-one model is then scored on the test split. Needs `pip install ".[peers]"`.
+one model is then scored on the test split. Other flags are stage 1's. Needs `pip install ".[peers]"`.
 
     python -m experiments.peer --data data/grocery --out runs/peer --seconds 190
 """
@@ -11,45 +11,43 @@ import time
 import numpy as np
 import torch
 
+import common
 import evaluate
-from cli import import_extra, note, run_command
-from common import View
-from outputs import save_result
-from runs import Run
-from settings import PRESETS, stage_parser
-from training import State, snapshot, validate
+from cat2real.commands.console import Parser, run_command
+from cat2real.errors import import_extra
+from cat2real.feedback import note
+from cat2real.training.settings import PRESETS
+from cat2real.training.validation import snapshot
+from experiments.stages import prepared
 
 
 def main() -> None:
-    parser = stage_parser(1, __doc__)
-    parser.add_argument(
-        "--seconds", type=float, required=True, help="of processor time in training steps, for each loss"
-    )
-    parser.set_defaults(backbone=PRESETS["best"]["backbone"], train_blocks=0)
-    args = parser.parse_args()
+    parser = Parser(__doc__)
+    parser.add_argument("--seconds", type=float, required=True, help="of processor time in steps, for each loss")
+    args, flags = parser.parse_known_args()
     losses, samplers = (import_extra(f"pytorch_metric_learning.{name}", "peers") for name in ("losses", "samplers"))
-    run, state = Run(1, args), State()
-    pictures, pretrained = run.crops + run.catalog.images, snapshot(run)
-    labels = run.catalog.labels(pictures)
-    run.embed(pictures, "caching")
-    np.random.seed(run.settings.seed)
+    data, recipe, trainer, files = prepared(1, "--backbone", PRESETS["best"]["backbone"], "--train-blocks", 0, *flags)
+    encoder, pictures = trainer.encoder, data.crops + data.images
+    labels, pretrained = np.concatenate([data.labels[: len(data.crops)], data.owner]), snapshot(encoder)
+    trainer.embed(pictures, "caching")
+    np.random.seed(recipe.seed)
     for loss in (losses.SupConLoss(temperature=0.05), losses.MultiSimilarityLoss(), losses.TripletMarginLoss(0.2)):
-        run.encoder.model.load_state_dict(pretrained, strict=False)
-        optimizer = torch.optim.AdamW(run.encoder.trainable().values(), 1e-4, fused=True)
-        sampler = samplers.MPerClassSampler(labels[: len(run.crops)], m=2, batch_size=64, length_before_new_iter=64)
-        for quarter in range(4):
+        note(type(loss).__name__)
+        encoder.load_state_dict(pretrained, strict=False)
+        optimizer = torch.optim.AdamW(encoder.trainable().values(), 1e-4, fused=True)
+        sampler = samplers.MPerClassSampler(labels[: len(data.crops)], m=2, batch_size=64, length_before_new_iter=64)
+        for quarter in range(1, 5):
             end = time.process_time() + args.seconds / 4
             while time.process_time() < end:  # 32 products: two crops and a catalog image of each
                 rows = list(sampler)
-                rows += [len(run.crops) + np.random.choice(run.catalog.views(p)) for p in np.unique(labels[rows])]
-                vectors = torch.cat([run.encoder.upper(h) for h in run.embedder.lower(View(pictures[i]) for i in rows)])
+                rows += [len(data.crops) + np.random.choice(data.views(p)) for p in np.unique(labels[rows])]
+                vectors = trainer.step.feeder.encode([common.Input(pictures[i]) for i in rows])
                 optimizer.zero_grad()
                 loss(vectors, torch.from_numpy(labels[rows])).backward()
                 optimizer.step()
-            note(f"{type(loss).__name__}, quarter {quarter + 1}: validation top-1 {validate(run, state)}")
-    run.encoder.model.load_state_dict(state.best_weights, strict=False)
-    save_result(run, [])
-    evaluate.main(["--ckpt", str(run.result), "--brief", "--cache-gb", str(args.cache_gb)])
+            trainer.end_epoch(quarter)  # validates, and keeps the best weights
+    files.write_checkpoint(trainer.finish(4))
+    evaluate.main(["--ckpt", str(files.checkpoint), "--brief"])
 
 
 if __name__ == "__main__":

@@ -20,18 +20,20 @@ import torch
 import transformers
 from PIL import Image
 
-import recognize
-import similarities
+import common
 import stage2
-from common import Draw
-from images import Picture
-from recognizer import Recognizer
-from runs import Run
-from settings import Settings, stage_parser
-from sheets import write_table
-from steps import distinct_views, make_triplets
+from cat2real.commands import recognize
+from cat2real.data import copies
+from cat2real.data.catalog import read_catalog
+from cat2real.data.writing import write_table
+from cat2real.errors import import_extra
+from cat2real.model.embedding import Embedded
+from cat2real.recognition.recognizer import Recognizer
+from cat2real.training.settings import DEFAULT_BACKBONE
+from experiments.stages import prepared
 
 PRODUCTS, IMAGES, CROPS, PRODUCTS_WITH_CROPS = 45_243, 409_891, 196_531, 26_910
+WORKBOOK_ROWS = 400_000
 
 
 def write_tables(root: Path, scale: float) -> None:
@@ -45,9 +47,9 @@ def write_tables(root: Path, scale: float) -> None:
             write([f"crops/{i}.jpg", f"{p:013}", "train"])
 
 
-def generated_vectors(_: object, pictures: Sequence[Picture], label: str = "", catalog: bool = False) -> torch.Tensor:
+def generated_vectors(_: object, pictures: Sequence[object], label: str = "", catalog: bool = False) -> Embedded:
     vectors = torch.randn(len(pictures), 768)
-    return vectors.div_(vectors.norm(dim=1, keepdim=True))
+    return Embedded(vectors.div_(vectors.norm(dim=1, keepdim=True)), {})
 
 
 def gigabytes(field: str) -> float:
@@ -59,47 +61,39 @@ def prepare_epoch(root: Path, scale: float) -> dict[str, float]:
     write_tables(root, scale)
     config = transformers.Dinov2Config(hidden_size=8, num_hidden_layers=2, num_attention_heads=1, patch_size=8)
     transformers.Dinov2Model(config).save_pretrained(root / "tiny")
-    flags = [
-        "--data",
-        str(root),
-        "--out",
-        str(root),
-        "--backbone",
-        str(root / "tiny"),
-        "--size",
-        "8",
-        "--cache-gb",
-        "0",
-    ]
+    flags = ["--data", root, "--out", root, "--backbone", root / "tiny", "--size", 8, "--cache-gb", 0]
     result, idle, start = {}, gigabytes("VmRSS"), time.perf_counter()
 
-    def timed_ps(*args: Any, ps: Any = similarities.product_similarity) -> Any:
+    def timed_ps(*args: Any, ps: Any = common.product_similarity) -> Any:
         start = time.perf_counter()
         found = ps(*args)
         result["ps"] = time.perf_counter() - start
         return found
 
     with (
-        patch("checks.file_digest", hash),
-        patch("checks.decode", lambda *_: None),
-        patch("runs.Run.embed", generated_vectors),
-        patch("similarities.product_similarity", timed_ps),
+        patch("cat2real.data.loading.file_digest", hash),
+        patch("cat2real.data.loading.decode", lambda *_: None),
+        patch("cat2real.data.loading.is_blank", lambda _: False),
+        patch("cat2real.data.copies.sketch", lambda _: os.urandom(copies.LENGTH)),
+        patch("cat2real.model.embedding.Embedder.embed", generated_vectors),
     ):
-        run = Run(1, stage_parser(1, "").parse_args(flags))
-        similar = similarities.compute(run, 1, "generated")
-    run.filter_crops(similar.scores.max(axis=1))
-    draw = stage2.sample(run, similar, np.random.default_rng(0))
-    steps = [Draw(*(column[i : i + 128] for column in draw)) for i in range(0, len(draw.queries), 128)]
+        data, recipe, trainer, files = prepared(1, *flags)
+        with patch("common.product_similarity", timed_ps):
+            similar = common.similarities(data, trainer.embed, recipe)
+    files.write_similarities(lambda: similar)
+    kept = common.passes_filter(similar.scores.max(axis=1), recipe.threshold, recipe.drop_share)
+    draw = stage2.sample(data, recipe, similar, kept, np.random.default_rng(0))
+    steps = [common.Draw(*(column[i : i + 128] for column in draw)) for i in range(0, len(draw.queries), 128)]
     for i, step in enumerate(steps):
-        make_triplets(run, step, i)
+        common.make_triplets(data, step, recipe, 2, i)
     result |= {"seconds": time.perf_counter() - start, "peak": gigabytes("VmHWM"), "idle": idle}
     if scale < 1:  # an epoch through the real loader threads, with one image standing in for every file
-        with patch("cache.load_image", lambda *_: Image.new("RGB", (8, 8))):
-            resident = [
-                gigabytes("VmRSS")
-                for i, step in enumerate(steps)
-                if list(run.embedder.lower(distinct_views(make_triplets(run, step, i))))
-            ]
+        resident = []
+        with patch("cat2real.model.embedding.load_image", lambda *_: Image.new("RGB", (8, 8))):
+            for i, step in enumerate(steps):
+                inputs = common.number_inputs(common.make_triplets(data, step, recipe, 2, i))
+                list(trainer.step.feeder.lower(list(inputs)))
+                resident.append(gigabytes("VmRSS"))
         result["growth"] = resident[-1] - resident[len(resident) // 10]
     return result
 
@@ -107,7 +101,7 @@ def prepare_epoch(root: Path, scale: float) -> dict[str, float]:
 def index_command(root: Path) -> float:
     start = time.perf_counter()
     with redirect_stdout(sys.stderr):
-        recognize.main(["index", "--backbone", Settings.backbone, "--data", str(root), "--index", f"{root}/index"])
+        recognize.main(["index", "--backbone", DEFAULT_BACKBONE, "--data", str(root), "--index", f"{root}/index"])
     return time.perf_counter() - start
 
 
@@ -116,7 +110,11 @@ def first_sync(root: Path) -> None:
         if i % 1000 == 0:
             os.makedirs(root / f"catalog/{i // 1000}")
         (root / f"catalog/{i // 1000}/{i}.jpg").write_text(str(i))
-    with patch("cache.Embedder.embed", generated_vectors):
+    with (
+        patch("cat2real.recognition.listing.decode", lambda *_: None),
+        patch("cat2real.recognition.listing.is_blank", lambda _: False),
+        patch("cat2real.model.embedding.Embedder.embed", generated_vectors),
+    ):
         index_command(root)
 
 
@@ -125,8 +123,39 @@ def open_and_predict(root: Path) -> tuple[float, float]:
     recognizer = Recognizer(root / "index")
     seconds = time.perf_counter() - start
     recognizer.predict([Image.effect_noise((300, 400), 50)] * 16)
-    recognizer.search(generated_vectors(None, [Picture("")] * 256), 5)  # a whole batch of `predict`
+    recognizer.answer(generated_vectors(None, range(256)), 5, None)  # a whole batch
     return seconds, gigabytes("VmHWM")
+
+
+def write_workbook(path: Path) -> None:
+    book = import_extra("openpyxl", "peers").Workbook(write_only=True)
+    sheet = book.create_sheet()
+    sheet.append(["GTIN", "Name", "Brand", "Category", "Price", "Image 1", "Image 2"])
+    for i in range(WORKBOOK_ROWS):
+        sheet.append(
+            [
+                7310000000000 + i,
+                f"Generated product {i}",
+                f"Brand {i % 900}",
+                i % 52,
+                i % 997 / 10,
+                f"{i}.jpg",
+                f"{i}b.jpg",
+            ]
+        )
+    book.save(path)
+
+
+def read_workbook(path: Path) -> tuple[float, float]:
+    idle, start = gigabytes("VmRSS"), time.perf_counter()
+    assert len(read_catalog(path).ids) == WORKBOOK_ROWS
+    return time.perf_counter() - start, gigabytes("VmHWM") - idle
+
+
+def workbook_rows(folder: Path) -> Iterator[list[str]]:
+    write_workbook(folder / "catalog.xlsx")
+    seconds, peak = alone(read_workbook, folder / "catalog.xlsx")
+    yield ["Reading a workbook of 400,000 rows; memory it adds", f"{seconds:.0f} s; {peak:.2f} GB", "", ""]
 
 
 def alone(function: Callable[..., Any], *args: object) -> Any:

@@ -1,6 +1,7 @@
-"""The benchmark's rows on training steps, with the baselines."""
+"""The benchmark's rows on training steps. Ours and the baselines all go through the loop of common.py."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
 from multiprocessing import get_context
@@ -14,114 +15,105 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+import common
 import stage2
 import stage3
-from cache import Embedder
-from checkpoints import read_file
-from cli import import_extra
-from common import Draw, Triplet, View, warmup_cosine
+from cat2real.commands.console import keep_freed_memory
+from cat2real.errors import import_extra
+from cat2real.model.checkpoints import read_record
+from cat2real.model.devices import mixed_precision
+from cat2real.model.embedding import Embedder
+from cat2real.streams import batches, in_threads
+from cat2real.training.feeder import Feeder
+from cat2real.training.steps import Step, Totals
+from experiments.stages import prepared
 from experiments.timing import STEPS, Rows, race, row
-from fast import fast_step
-from runs import Run
-from settings import Settings, stage_parser
-from similarities import read_similarities
-from steps import distinct_views, make_triplets, plain_step, summed_loss
-from streams import batches, in_threads
-from training import State, make_optimizer, update
+
+BASELINES = ("plain loop", "pytorch-metric-learning")
 
 
-class Trainer:
-    """A stage's real run, and the same backbone as transformers runs it, with the same frozen layers."""
+class Side:
+    """A stage's real run; and the same backbone as transformers runs it, with the same frozen layers."""
 
     def __init__(self, ours: bool, stage: int, ckpt: Path, out: str) -> None:
-        self.run = run = Run(stage, stage_parser(stage, "").parse_args(["--ckpt", str(ckpt), "--out", out]))
-        similar = read_similarities(run)
-        run.filter_crops(similar.scores.max(axis=1))
-        draw, size = (
-            (stage2 if stage == 2 else stage3).sample(run, similar, np.random.default_rng(0)),
-            run.settings.step_size,
+        self.stage = stage
+        self.data, self.recipe, self.trainer, files = prepared(stage, "--ckpt", ckpt, "--out", f"{out}/{stage}-{ours}")
+        data, recipe, encoder, step = self.data, self.recipe, self.trainer.encoder, self.trainer.step
+        similar = common.Similarities(
+            *files.read_similarities(partial(common.similarities, data, step.feeder.embed, recipe))
         )
-        self.draws = [Draw(*(column[i : i + size] for column in draw)) for i in range(0, len(draw.queries), size)]
-        self.state = State()
-        self.optimizer, self.uncached = make_optimizer(run), Embedder(run.encoder)
-        losses, distances, reducers = (
-            import_extra(f"pytorch_metric_learning.{name}", "peers") for name in ("losses", "distances", "reducers")
-        )
-        self.library_loss = losses.TripletMarginLoss(
-            run.settings.margin, distance=distances.LpDistance(power=2), reducer=reducers.MeanReducer()
-        )
-        # The stage before has met every unaugmented image, and left its frozen half in the cache.
-        if ours:
-            run.embedder.embed(run.catalog.images + run.crops)
-        self.model = type(run.encoder.model)(run.encoder.model.config).to(run.encoder.device).eval()
-        self.model.load_state_dict(run.encoder.model.state_dict())
-        for name, weights in self.model.named_parameters():
-            weights.requires_grad_(name in run.encoder.trainable())
-        self.their_optimizer = torch.optim.AdamW([w for w in self.model.parameters() if w.requires_grad], 0, fused=True)
+        kept = common.passes_filter(similar.scores.max(axis=1), recipe.threshold, recipe.drop_share)
+        self.draw = (stage2 if stage == 2 else stage3).sample(data, recipe, similar, kept, np.random.default_rng(0))
+        self.uncached = Feeder(Embedder(encoder, step.feeder.embedder.halves), common, False, False)
+        if ours:  # the stage before has met every unaugmented image, and left its frozen half in the cache
+            step.feeder.embed(data.images + data.crops)
+        self.training, self.done = self.our_updates(step, self.trainer.optimizer, 0), 0
+        self.model = copy.deepcopy(encoder.backbone.model)
+        # A timed step does all the work of an update, at a rate of zero.
+        trainable = [p for p in (encoder if ours else self.model).parameters() if p.requires_grad]
+        self.idle = torch.optim.AdamW(trainable, 0, fused=True)
 
-    def encode(self, views: Sequence[View]) -> Tensor:
-        encoder, parts = self.run.encoder, []
-        for chunk in batches(in_threads(self.uncached.fetch, views, self.uncached.workers), self.uncached.chunk):
-            pixels = torch.from_numpy(np.stack([array for *_, array in chunk])).to(encoder.device)
-            with encoder.mixed_precision():
-                parts.append(self.model((pixels.permute(0, 3, 1, 2) - encoder.mean) / encoder.std).pooler_output)
-        return normalize(torch.cat(parts).float())
+    def updates(self, model: Any, embed: common.Embed, **options: Any) -> Iterator[common.Update]:
+        choose = partial(stage3.nearest_views, self.data, embed) if self.stage == 3 else None
+        return common.train(model, self.data, self.recipe, self.stage, lambda _: self.draw, choose, **options)
 
-    def theirs(self, draw: Draw, i: int, library_loss: Any = None) -> None:
-        triplets: list[Triplet] = make_triplets(self.run, draw, i)
-        views = distinct_views(triplets)  # the baselines also encode a recurring image once
-        vectors = self.encode(views)
-        if library_loss:
-            places = torch.tensor([[views.index(view) for view in t.views()] for t in triplets], device=vectors.device)
-            library_loss(vectors, indices_tuple=tuple(places.T)).backward()
+    def our_updates(self, step: Step, optimizer: torch.optim.Optimizer, done: int) -> Iterator[common.Update]:
+        options = dict(encode=step.feeder.encode, backward=step.backward, optimizer=optimizer, done=done)
+        return self.updates(step.encoder, step.embed_for_step, **options)
+
+    def take(self, kind: str, turn: int) -> list[float]:
+        """The timed steps are spread over the first epoch; "train" really trains up to one. Ours give the active share."""
+        i = max(0, int((turn - 0.5) / STEPS * -(-len(self.draw.queries) // self.recipe.effective_batch)))
+        if kind == "train":
+            while self.done < i:
+                self.done = next(self.training).step
+        elif kind in BASELINES:
+            losses = common.triplet_losses if kind == "plain loop" else library_losses
+            embed = torch.no_grad()(lambda pictures: self.encode(list(map(common.Input, pictures))).cpu())
+            next(self.updates(self.model, embed, encode=self.encode, losses=losses, optimizer=self.idle, done=i))
         else:
-            (summed_loss(triplets, views, vectors, self.run.settings)[0] / len(triplets)).backward()
-        torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
-        self.their_optimizer.step()
-        self.their_optimizer.zero_grad()
-
-    def choose_in_full(self, draw: Draw) -> Draw:
-        """Stage 3's choice, with each distinct candidate going through the whole network."""
-        embedder = self.run.embedder
-        embedder.embed = torch.no_grad()(lambda pictures: self.encode(list(map(View, pictures))).cpu())  # type: ignore
-        chosen = stage3.nearest_views(self.run, draw)
-        del embedder.embed
-        return chosen
-
-    def step(self, kind: str, turn: int) -> list[float]:
-        """The timed steps are spread evenly over the stage's first epoch; "train" really trains up to one."""
-        i = max(0, int((turn - 0.5) / STEPS * len(self.draws)))
-        if kind != "train":
-            return self.take(kind, i, State(), rate=0)
-        settings = self.run.settings
-        for done in range(self.state.step, i):
-            self.take("fast", done, self.state, warmup_cosine(done, settings.epochs * len(self.draws), settings.warmup))
+            feeder = self.uncached if kind == "uncached" else self.trainer.step.feeder
+            step = Step(feeder, self.data, self.trainer.step.extras, always_plain=kind == "all active")
+            step.last = Totals(triplets=1)
+            with patch("cat2real.training.fast.NOTES_BYTES", 0) if kind == "no replay" else nullcontext():
+                next(self.our_updates(step, self.idle, i))
+            return [step.last.active / step.last.triplets]
         return []
 
-    def take(self, kind: str, i: int, state: State, rate: float) -> list[float]:
-        """Take step i one of the ways. Ours return the share of active triplets."""
-        run, draw = self.run, self.draws[i]
-        if run.stage == 3:
-            draw = stage3.nearest_views(run, draw) if kind == "fast" else self.choose_in_full(draw)
-        if kind in ("plain loop", "pytorch-metric-learning"):
-            self.theirs(draw, i, self.library_loss if kind != "plain loop" else None)
-            return []
-        step = plain_step if kind == "all active" else fast_step  # the plain step's cost is the same for any share
-        totals = step(self.uncached if kind == "uncached" else run.embedder, make_triplets(run, draw, i), run.settings)
-        update(run, self.optimizer, state, totals, rate)
-        return [float(totals[2] / totals[0])]
+    def encode(self, inputs: Sequence[common.Input]) -> Tensor:
+        backbone, embedder, parts = self.trainer.encoder.backbone, self.uncached.embedder, []
+        fetched = in_threads(embedder.fetch, map(self.uncached.request, inputs), embedder.workers)
+        for chunk in batches(fetched, embedder.halves.chunk):
+            pixels = torch.from_numpy(np.array([item.pixels for item in chunk])).to(self.model.device)
+            with mixed_precision(pixels.device):
+                parts.append(self.model((pixels.permute(0, 3, 1, 2) - backbone.mean) / backbone.std).pooler_output)
+        return normalize(torch.cat(parts).float())
+
+
+def library_losses(
+    triplets: Sequence[common.Triplet], rows: dict[common.Input, int], vectors: Tensor, recipe: Any
+) -> Tensor:
+    losses, distances, reducers = (
+        import_extra(f"pytorch_metric_learning.{name}", "peers") for name in ("losses", "distances", "reducers")
+    )
+    loss = losses.TripletMarginLoss(
+        recipe.margin, distance=distances.LpDistance(power=2), reducer=reducers.SumReducer()
+    )
+    places = torch.tensor([[rows[t.query], rows[t.positive], rows[t.negatives[0]]] for t in triplets])
+    return loss(vectors, indices_tuple=tuple(places.to(vectors.device).T))
 
 
 def serve(pipe: Connection, ours: bool, *args: Any) -> None:
     """A side's own process, so that the baselines run with the default allocator, as they would elsewhere."""
-    with nullcontext() if ours else patch("shortcuts.keep_freed_memory"):
-        trainer = Trainer(ours, *args)
+    if ours:
+        keep_freed_memory()
+    side = Side(ours, *args)
     while request := pipe.recv():
-        pipe.send(trainer.step(*request))
+        pipe.send(side.take(*request))
 
 
-def race_steps(stage: int, ckpt: Path, folder: str, *sides: list[str]) -> tuple[dict[str, float], str]:
-    """Triplets a second for each of our ways and of the baselines, and a name for the measure."""
+def race_steps(stage: int, ckpt: Path, folder: str, *sides: Sequence[str]) -> tuple[dict[str, float], str]:
+    """Seconds for a step in each of our ways and of the baselines, and a name for the measure."""
     context, pipes, active = get_context("spawn"), dict[str, Connection](), list[float]()
     for ours, kinds in zip((True, False), sides, strict=True):
         here, there = context.Pipe()
@@ -142,18 +134,19 @@ def race_steps(stage: int, ckpt: Path, folder: str, *sides: list[str]) -> tuple[
 
 
 def stage2_rows(ckpt: Path, folder: str) -> Rows:
-    baselines = ["plain loop", "pytorch-metric-learning"]
-    seconds, measure = race_steps(2, ckpt, folder, ["fast", "uncached", "all active"], baselines)
-    size, plain = step_size(ckpt), seconds["plain loop"]
-    yield from (row(measure, size, seconds["fast"], seconds[name], name) for name in baselines)
+    seconds, measure = race_steps(2, ckpt, folder, ["fast", "no replay", "uncached", "all active"], BASELINES)
+    size, plain = effective_batch(ckpt), seconds["plain loop"]
+    yield from (row(measure, size, seconds["fast"], seconds[name], name) for name in BASELINES)
+    yield row("The same without replay.py", size, seconds["no replay"], plain, "plain loop")
     yield row("The same with --cache-gb 0", size, seconds["uncached"], plain, "plain loop")
     yield row("The step taken when every triplet is active", size, seconds["all active"], plain, "plain loop")
 
 
 def stage3_rows(ckpt: Path, folder: str) -> Rows:
     seconds, measure = race_steps(3, ckpt, folder, ["fast"], ["plain loop"])
-    yield row(measure, step_size(ckpt), seconds["fast"], seconds["plain loop"], "candidates in full")
+    yield row(measure, effective_batch(ckpt), seconds["fast"], seconds["plain loop"], "plain loop")
 
 
-def step_size(ckpt: Path) -> int:
-    return Settings(**read_file(ckpt, "checkpoint")["settings"]).step_size
+def effective_batch(ckpt: Path) -> int:
+    settings = read_record(ckpt)["settings"]
+    return settings["batch"] * settings["accumulate"]

@@ -19,9 +19,10 @@ import evaluate
 import stage1
 import stage2
 import stage3
-from cli import new_parser, run_command, table, write_json
-from settings import PRESETS
-from sheets import read_table, write_table
+from cat2real.commands.console import Parser, run_command, table
+from cat2real.data.tables import read_table
+from cat2real.data.writing import write_json, write_table
+from cat2real.training.settings import PRESETS
 
 RESULTS = Path(__file__).parent / "results"
 SIGLIP, DINO = "--backbone google/siglip-base-patch16-224", "--backbone facebook/dinov2-small"
@@ -105,7 +106,7 @@ TABLES = {
 
 
 def rows_of(root: Path, name: str) -> list[dict[str, str]]:
-    return [row | {"image": str(root / row["image"])} for _, row in read_table(root / name, ["image", "product_id"])]
+    return [row | {"image": str(root / row["image"])} for _, row, _ in read_table(root / name, ["image", "product_id"])]
 
 
 def write_rows(path: Path, rows: list[dict[str, str]]) -> None:
@@ -182,7 +183,7 @@ def summary(results: dict[str, dict[str, float]]) -> str:
 
 
 def main() -> None:
-    parser = new_parser(__doc__)
+    parser = Parser(__doc__)
     parser.add_argument("table", choices=TABLES)
     parser.add_argument("--grocery", type=Path, metavar="DIR")
     parser.add_argument("--grozi", type=Path, metavar="DIR", help="rows whose data is not given are skipped")

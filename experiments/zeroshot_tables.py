@@ -6,11 +6,12 @@ python -m experiments.zeroshot_tables --data data/grocery
 import tempfile
 from pathlib import Path
 
-import zeroshot
-from cli import new_parser, run_command
-from inputs import read_catalog
-from settings import Settings
-from sheets import read_text, write_table
+from cat2real.commands import zeroshot
+from cat2real.commands.console import Parser, run_command
+from cat2real.data.catalog import read_catalog
+from cat2real.data.reading import read_text
+from cat2real.data.writing import write_table
+from cat2real.training.settings import DEFAULT_BACKBONE
 
 
 def descriptions(data: Path, path: Path) -> None:
@@ -21,9 +22,9 @@ def descriptions(data: Path, path: Path) -> None:
 
 
 def main() -> None:
-    parser = new_parser(__doc__)
+    parser = Parser(__doc__)
     parser.add_argument("--data", type=Path, required=True, help="the Grocery Store Dataset")
-    parser.add_argument("--language", default=Settings.backbone, help="in the place of the paper's CLIP")
+    parser.add_argument("--language", default=DEFAULT_BACKBONE, help="in the place of the paper's CLIP")
     parser.add_argument("--vision", default="facebook/dinov2-small", help="in the place of its DINOv2 base")
     args, others = parser.parse_known_args()
     one, other = args.language, args.vision

@@ -1,13 +1,19 @@
+import logging
 import os
+import shutil
+import subprocess
+from contextlib import ExitStack
 
+import httpx
 import pytest
 import torch
-from kit import FAMILIES, call, make_data, make_model, stage1_flags
+from kit import FAMILIES, Shop, call, command, make_data, make_model, stage1_flags
 
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ |= {"CAT2REAL_CACHE": str(tmp_path_factory.mktemp("cache")), "OMP_NUM_THREADS": "1"}
+    os.environ["no_proxy"] = "127.0.0.1,localhost"
     os.environ["NUMBA_DISABLE_JIT"] = "1"  # compiling UMAP takes a minute
     torch.set_num_threads(1)
 
@@ -32,3 +38,46 @@ def trained(models, tmp_path_factory):
     call("stage2", "--ckpt", out / "enc1.pt")
     call("stage3", "--ckpt", out / "enc2.pt")
     return out
+
+
+@pytest.fixture
+def shop(trained, data, tmp_path, capsys):
+    (tmp_path / "shop").mkdir()
+    shutil.copy(trained / "enc3.pt", tmp_path / "shop/enc.pt")
+    shop = Shop(tmp_path / "shop", data, capsys)
+    assert shop.index()["embedded"] == 12
+    return shop
+
+
+@pytest.fixture(scope="session")
+def detector(models, tmp_path_factory):
+    """On a random backbone and after three steps, it finds boxes but no products."""
+    out = tmp_path_factory.mktemp("detector")
+    flags = ["--data", make_data(out / "data"), "--backbone", models["dinov2"], "--steps", 3]
+    call("recognize", "train-detector", *flags, "--out", out / "detector.pt")
+    return out / "detector.pt"
+
+
+@pytest.fixture
+def notes(caplog):
+    """What the library has said, for tests that run no command."""
+    log = logging.getLogger("cat2real")
+    log.addHandler(caplog.handler)
+    with caplog.at_level(logging.INFO, "cat2real"):
+        log.propagate = False
+        yield caplog
+    log.removeHandler(caplog.handler)
+
+
+@pytest.fixture
+def serve(shop):
+    """Starts the real command on a free port of loopback, and gives its process and a client for it."""
+    with ExitStack() as stack:
+
+        def serve(*flags):
+            line = command("recognize", "serve", "--index", shop.file, "--port", 0, *flags)
+            process = stack.enter_context(subprocess.Popen(line, stdout=subprocess.PIPE, text=True))
+            stack.callback(process.kill)
+            return process, stack.enter_context(httpx.Client(base_url=process.stdout.readline().strip(), timeout=60))
+
+        yield serve

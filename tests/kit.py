@@ -1,15 +1,23 @@
 """Tiny random models, tiny data folders, and ways to run the commands on them."""
 
 import csv
+import io
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
+import openpyxl
 import torch
 import transformers as tf
 from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
+
+import common
+from cat2real.model.checkpoints import load_model
+from cat2real.training.parts import trainable_encoder
+from experiments.stages import prepared
 
 ROOT = Path(__file__).parent.parent
 FAMILIES = ["dinov2", "registers", "dinov3", "clip", "siglip"]
@@ -78,6 +86,14 @@ def write_csv(path, rows):
     return path
 
 
+def write_workbook(path, rows):
+    book = openpyxl.Workbook()
+    for row in rows:
+        book.active.append(row)
+    book.save(path)
+    return path
+
+
 def read_csv(path):
     with open(path, newline="", encoding="utf-8") as file:
         return list(csv.DictReader(file))
@@ -107,3 +123,65 @@ def weights(path):
 
 def stage1_flags(model, data, out):
     return ["--backbone", model, "--size", 32, "--data", data, "--out", out, "--batch", 8, "--base-rate", 0.01]
+
+
+start = prepared
+
+
+def encoder_of(model, blocks=None, head="whole", size=32):
+    """As a stage would set it up."""
+    return trainable_encoder(load_model(str(model), size).encoder, common, blocks, head)
+
+
+def without_val(data):
+    """So that a stage keeps its last weights."""
+    edit_csv(data / "queries.csv", lambda rows: [row for row in rows if row["split"] != "val"])
+
+
+def torchrun(script, *args):
+    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    return shell(*launch, "--nproc-per-node", 2, ROOT / f"{script}.py", *args, env=os.environ | loopback)
+
+
+def png(image):
+    image.save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def shelf_of(seeds, columns=3):
+    """The patterns side by side on a dark ground, and their boxes."""
+    boxes = [(8 + i % columns * 72, 8 + i // columns * 48) for i in range(len(seeds))]
+    shelf = Image.new("RGB", (8 + 72 * columns, boxes[-1][1] + 44), (40, 30, 90))
+    for seed, corner in zip(seeds, boxes, strict=True):
+        shelf.paste(pattern(seed), corner)
+    return shelf, [(x, y, x + 32, y + 32) for x, y in boxes]
+
+
+class Shop:
+    """A data folder, a checkpoint and an index, side by side."""
+
+    def __init__(self, folder, data, capsys):
+        self.folder, self.data, self.capsys, self.file = folder, data, capsys, folder / "index.sqlite"
+
+    def index(self, *flags):
+        self.capsys.readouterr()
+        call("recognize", "index", "--ckpt", self.folder / "enc.pt", "--data", self.data, "--index", self.file, *flags)
+        out, self.messages = self.capsys.readouterr()
+        return {name: int(count) for name, count in (line.split(": ") for line in out.splitlines()) if count != "0"}
+
+    def predict(self, *flags):
+        flags = [self.data / f"images/{f}.png" if isinstance(f, str) and f[0] == "p" else f for f in flags]
+        call("recognize", "predict", "--index", self.file, *flags, "--out", self.folder / "out.csv")
+        self.messages = self.capsys.readouterr().err
+        return read_csv(self.folder / "out.csv")
+
+    def answers(self, *flags):
+        return [row["product_id"] for row in self.predict(*flags)]
+
+    def calibrate(self):
+        more = make_data(self.folder / "more", splits=["test"] * 10 + ["val"] * 10)
+        call("recognize", "calibrate", "--index", self.file, "--data", more, "--precision", 0.97)
+
+    def edit(self, change):
+        edit_csv(self.data / "catalog.csv", change)

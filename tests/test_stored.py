@@ -1,4 +1,4 @@
-"""Files of format 1 keep opening. They are written here as release 0.1.0 wrote them, with none of today's code."""
+"""Released files keep opening. They are written here as their releases wrote them, with none of today's code."""
 
 import hashlib
 import json
@@ -9,11 +9,17 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from kit import call, pattern, read_csv
+from kit import (
+    call,
+    pattern,
+    read_csv,
+)
+from PIL import ImageOps
 from safetensors.torch import load_file
 from torch.nn.functional import normalize
 
-from recognizer import Recognizer
+from cat2real import Recognizer
+from cat2real.model.checkpoints import load_checkpoint, load_model
 
 PREPROCESSING = dict(size=32, mean=[0.5] * 3, std=[0.5] * 3, trim=True)
 SETTINGS = dict(backbone="gone", size=32, train_blocks=None, epochs=1, batch=8, accumulate=1, base_rate=4e-4)
@@ -46,7 +52,7 @@ def write_checkpoint(path, model, data, stage, **more):
     weights, config = load_file(model / "model.safetensors"), json.loads((model / "config.json").read_text())
     record = dict(format="cat2real checkpoint", version=1, config=config, weights=weights, preprocessing=PREPROCESSING)
     record |= dict(run="0" * 32, stage=stage, settings=SETTINGS, data=str(data), columns=None, excluded=[])
-    torch.save(record | dict(products=["p0"], photos=torch.tensor([1]), log=[], dropped=[], **more), path)
+    torch.save(record | dict(products=["p0"], photos=torch.tensor([1]), log=[], dropped=[]) | more, path)
     return fingerprint([*weights.values(), *more.get("correction", {}).values()], ["dinov2", PREPROCESSING])
 
 
@@ -86,9 +92,55 @@ def test_a_stage_goes_on_from_a_checkpoint_and_its_similarities(models, data, tm
     scores = np.full((36, 2), 0.9, np.float32)
     scores[8] = 0.1
     neighbors = (np.arange(6)[:, None] + [1, 2, 3]) % 6
-    np.savez(tmp_path / "ps1.npz", version=1, fingerprint=tie, neighbors=neighbors)
+    np.savez(tmp_path / "ps1.npz", version=1, fingerprint=tie, neighbors=neighbors, scores=np.ones((6, 3)))
     np.savez(tmp_path / "is1.npz", version=1, fingerprint=tie, scores=scores)
     call("stage2", "--ckpt", tmp_path / "enc1.pt")
     assert "stale" not in capsys.readouterr().err
     assert [row["image"][-8:] for row in read_csv(tmp_path / "dropped2.csv")] == ["p1-2.png"]
     assert torch.load(tmp_path / "enc2.pt", weights_only=True)["version"] == 1
+
+
+def test_a_format_2_checkpoint_gives_its_vectors(models, data, tmp_path):
+    torch.manual_seed(0)
+    head = dict(probes=torch.randn(32, 12), values=torch.randn(12, 32, 32))
+    settings = SETTINGS | dict(train_blocks=0, head="attention+middle")
+    write_checkpoint(tmp_path / "enc.pt", models["dinov2"], data, 3, version=2, settings=settings, middle=head)
+    pixels, model = (
+        torch.tensor(np.array(pattern(3, 20)))[None],
+        transformers.AutoModel.from_pretrained(models["dinov2"]),
+    )
+    output = model(pixels.permute(0, 3, 1, 2) / 127.5 - 1, output_hidden_states=True)
+    patches = torch.nn.functional.layer_norm(output.hidden_states[2][0, 1:], [32]).T.reshape(32, 4, 4)
+    regions = torch.nn.functional.adaptive_avg_pool2d(patches, 7).flatten(1).T
+    taken = [
+        values @ ((regions @ probe).softmax(dim=0) @ regions)
+        for probe, values in zip(head["probes"].T, head["values"], strict=True)
+    ]
+    expected = torch.cat([normalize(output.pooler_output)[0] * 0.6**0.5, normalize(torch.cat(taken), dim=0) * 0.4**0.5])
+
+    encoder = load_checkpoint(tmp_path / "enc.pt").encoder
+    torch.testing.assert_close(encoder(pixels)[0], expected)
+    tensors = [*load_file(models["dinov2"] / "model.safetensors").values(), *head.values()]
+    assert encoder.fingerprint() == fingerprint(tensors, ["dinov2", PREPROCESSING, "middle"])  # its indexes store this
+    call("stage2", "--ckpt", tmp_path / "enc.pt")
+    assert torch.load(tmp_path / "enc2.pt", weights_only=True)["version"] == 2
+
+
+def test_a_stored_model_keeps_its_way_of_trimming(models, data, tmp_path):
+    write_checkpoint(tmp_path / "enc.pt", models["dinov2"], data, 3)
+    page = ImageOps.expand(pattern(0), 32, (248, 248, 248))
+    old, new = (
+        load_model(name, 32).embedder().embed([page, pattern(0)]).vectors
+        for name in (tmp_path / "enc.pt", str(models["dinov2"]))
+    )
+    assert torch.dist(*new) < 1e-5 < 0.01 < torch.dist(*old)
+
+
+def test_an_index_of_a_frozen_backbone_keeps_its_way_of_trimming(models, data, tmp_path, capsys, monkeypatch):
+    flags = ["index", "--backbone", models["dinov2"], "--size", 32, "--data", data, "--index", tmp_path / "index"]
+    with monkeypatch.context() as released:
+        released.setattr("cat2real.commands.indexing.load_model", lambda *args: load_model(*args[:3], trim=True))
+        call("recognize", *flags)
+    capsys.readouterr()
+    call("recognize", *flags)
+    assert "embedded: 0" in capsys.readouterr().out and Recognizer(tmp_path / "index").model.encoder.trim is True

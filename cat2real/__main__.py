@@ -1,0 +1,3 @@
+from cat2real.commands.launcher import main
+
+main()

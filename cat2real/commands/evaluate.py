@@ -1,0 +1,145 @@
+"""What the main of evaluate.py calls: flags, embedding, and printing."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from cat2real.commands.console import Parser, table
+from cat2real.commands.flags import Flags, add_model_flags, add_reading_flags, add_speed_flags, reading_of
+from cat2real.data.ids import read_ids
+from cat2real.data.loading import load_data
+from cat2real.data.overwriting import FIGURES, REPORT, check_outputs
+from cat2real.data.reading import Reading
+from cat2real.data.writing import write_json
+from cat2real.errors import UserError
+from cat2real.evaluation.models import Scored, score_model
+from cat2real.evaluation.scores import accuracy, interval, summarise
+from cat2real.model.checkpoints import load_model
+from cat2real.recognition.deployed import score_index
+from cat2real.recognition.index_file import data_of
+from cat2real.recognition.recognizer import Recognizer
+from cat2real.reports.evaluation import write_evaluation_report
+
+
+def read_flags(doc: str | None, argv: list[str] | None) -> Flags:
+    parser = Parser(doc)
+    flag = parser.add_argument
+    add_model_flags(parser).add_argument("--index", type=Path, help="what is deployed: with its calibration and photos")
+    flag("--model", help="where the index's checkpoint or backbone is, if it has moved")
+    flag("--data", type=Path, help="the data folder (default: the checkpoint's, or the index's)")
+    flag("--split", choices=["train", "val", "test"], default="test")
+    others = "other checkpoints or backbones; the report shows the first"
+    flag("--compare", nargs="+", default=[], metavar="MODEL", help=others)
+    flag("--subset", type=Path, metavar="FILE", help="also score the crops of these product ids apart")
+    flag("--brief", action="store_true", help="leave out the per-category table")
+    flag("--json", type=Path, metavar="FILE")
+    flag("--report", type=Path, metavar="FILE.html")
+    add_reading_flags(parser)
+    add_speed_flags(parser)
+    flags = parser.parse_args(argv)
+    if flags.backbone and not flags.data:
+        raise UserError("give the data folder with --data")
+    if flags.index and (flags.compare or flags.size):
+        raise UserError("--index scores the index as it is: drop --compare and --size")
+    check_outputs(
+        [(flags.json, FIGURES), (flags.report, REPORT)], [flags.ckpt, flags.index, flags.subset, *flags.compare]
+    )
+    return flags
+
+
+def evaluate(score: Callable[..., Any], doc: str | None, argv: list[str] | None) -> None:
+    """`score` is the function of that name in evaluate.py."""
+    flags = read_flags(doc, argv)
+    (*others, main), reading = of_index(flags) if flags.index else of_models(flags, score)
+    listed = read_ids(flags.subset, main.catalog.ids, reading) if flags.subset else set()
+    if rows := [i for i, crop in enumerate(main.crops) if crop.product in listed]:
+        for scored in (*others, main):
+            scored.figures["subset"] = accuracy(scored.hits[rows])
+    print(describe(main.figures, flags.brief))
+    if others:
+        print("\n" + compare(main, others))
+    if flags.json:
+        write_json(flags.json, main.figures | ({"compared": [other.figures for other in others]} if others else {}))
+    if flags.report:
+        write_evaluation_report(flags.report, main, others[0] if others else None)
+        print(f"\nreport: {flags.report}")
+
+
+def of_models(flags: Flags, score: Callable[..., Any]) -> tuple[list[Scored], Reading]:
+    """The models of --compare, and then the main one."""
+    model = load_model(flags.ckpt or flags.backbone, flags.size, flags.device)
+    reading = reading_of(flags).over(model.record)
+    data = load_data(Path(flags.data or model.record["data"]), reading, [flags.split])
+    speed = flags.cache_gb, flags.workers
+    main, others = score_model(str(flags.ckpt or flags.backbone), model, data, flags.split, score, *speed), []
+    for name in flags.compare:
+        is_own_backbone = name == model.record.get("settings", {}).get("backbone")  # it sees the same pixels
+        size, trim = (model.encoder.size, model.encoder.trim) if is_own_backbone else (None, "plain")
+        others.append(score_model(name, load_model(name, size, flags.device, trim), data, flags.split, score, *speed))
+    return [*others, main], reading
+
+
+def of_index(flags: Flags) -> tuple[list[Scored], Reading]:
+    recognizer = Recognizer(flags.index, flags.model, flags.cache_gb, flags.workers, device=flags.device)
+    reading = reading_of(flags).over(recognizer.facts)
+    return [score_index(recognizer, flags.data or data_of(recognizer.facts), reading, flags.split)], reading
+
+
+def describe(figures: dict[str, Any], brief: bool) -> str:
+    """The long table, then the headline, where the eye lands."""
+    over, (low, high) = figures["macro_over"], figures["top1_interval"]
+    parts = [] if brief else [long_table(figures), ""]
+    parts += [
+        f"{figures['model']}: {figures['queries']} {figures['split']} crops against {figures['products']} products",
+        f"per image:  top-1 {figures['top1']:.1f} (95% interval {low:.1f} to {high:.1f})  top-5 {figures['top5']:.1f}",
+        f"macro over {over}:  top-1 {figures['macro_top1']:.1f}  top-5 {figures['macro_top5']:.1f}",
+    ]
+    for kind in ("seen", "unseen", "subset"):
+        if row := figures.get(kind):
+            parts.append(
+                f"{kind} products:  top-1 {row['top1']:.1f}  top-5 {row['top5']:.1f}  ({row['queries']} crops)"
+            )
+    if "statuses" in figures:
+        parts.append("answers:  " + ", ".join(f"{count} {status}" for status, count in figures["statuses"].items()))
+        precision = "none" if figures["precision"] is None else f"{figures['precision']:.1f}"
+        parts.append(f"ok:  precision {precision}  coverage {figures['coverage']:.1f}")
+    if figures["unusable"]:
+        parts.append(f"counted as misses: {figures['unusable']} crops that are unreadable or not in the catalog")
+    return "\n".join(parts + leakage(figures))
+
+
+def long_table(figures: dict[str, Any]) -> str:
+    if "per_product" in figures:
+        keys, header, rows = ("precision", "coverage"), "products", figures["per_product"]
+    else:
+        keys, header, rows = (), figures["macro_over"], figures["per_category"]
+    cells = (
+        [name, *("" if row[key] is None else row[key] for key in ("queries", "top1", "top5", *keys))]
+        for name, row in rows.items()
+    )
+    return table([header, "crops", "top-1", "top-5", *keys], cells)
+
+
+def leakage(figures: dict[str, Any]) -> list[str]:
+    if not figures["leaked"]:
+        return []
+    return [
+        f"leakage: {figures['leaked']} crops are from training or catalog photos, which flatters "
+        f"the score of {figures['model']}: {', '.join(figures['leaked_images'][:3])}"
+    ]
+
+
+def compare(main: Scored, others: list[Scored]) -> str:
+    """One table for all the models. Seen and unseen are the main model's, so that columns compare."""
+    rows, products = [], [crop.product for crop in main.crops]
+    for model in [*others, main]:
+        figures = summarise(model.hits, products, {}, main.record.get("products", ()))
+        low, high = interval(model.hits["top1"].astype(int) - main.hits["top1"], products)
+        model.figures["top1_difference_interval"] = [low, high]
+        kinds = [figures[kind]["top1"] if kind in figures else "" for kind in ("seen", "unseen")]
+        difference = "" if model is main else f"{low:+.1f} to {high:+.1f}"
+        rows.append(
+            [model.figures["model"], figures["top1"], figures["top5"], model.figures["macro_top1"], *kinds, difference]
+        )
+    header = ["model", "top-1", "top-5", "macro top-1", "seen", "unseen", "against the last, 95%"]
+    return "\n".join([table(header, rows), *(line for other in others for line in leakage(other.figures))])

@@ -1,0 +1,149 @@
+"""Recognise products day to day: index a catalog, find the products on shelves, and name them.
+
+python recognize.py index --ckpt enc3.pt --data data/grocery --index catalog.sqlite
+python recognize.py predict --index catalog.sqlite crops/ --out predictions.csv
+python recognize.py train-detector --data data/grocery --out detector.pt
+python recognize.py predict --index catalog.sqlite --detector detector.pt shelves/ --counts counts.csv
+"""
+
+import importlib
+from argparse import ArgumentParser
+from pathlib import Path
+
+from cat2real.commands.console import Parser
+from cat2real.commands.flags import (
+    COUNT,
+    SHARE,
+    add_model_flags,
+    add_reading_flags,
+    add_saving_flag,
+    add_speed_flags,
+    number,
+)
+
+BOXES = "a table with image, x1, y1, x2, y2; or COCO, YOLO, Pascal VOC or Label Studio"
+
+
+def index_flags(parser: ArgumentParser) -> None:
+    flag = parser.add_argument
+    flag("--index", type=Path, required=True, metavar="FILE")
+    flag("--data", type=Path, metavar="DIR", help="the data folder, or the catalog's table (default: as last time)")
+    add_model_flags(parser, required=False)
+    flag(
+        "--photos",
+        type=number(int, 0),
+        metavar="N",
+        help="add a prototype from up to N training crops of each product (default: as last time, at first 0)",
+    )
+    flag("--allow-removal", action="store_true", help="confirm an export that loses over a fifth of the catalog")
+    flag("--rebuild", action="store_true", help="change the index's model")
+    add_reading_flags(parser)
+    add_speed_flags(parser, cache_gb=0)
+
+
+def add_index_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("--index", type=Path, required=True, metavar="FILE")
+    parser.add_argument("--model", help="where the index's checkpoint or backbone is, if it has moved")
+
+
+def calibrate_flags(parser: ArgumentParser) -> None:
+    flag = parser.add_argument
+    add_index_flags(parser)
+    flag("--data", type=Path, metavar="DIR", help="with labelled validation crops (default: the index's)")
+    flag("--precision", type=SHARE, default=0.95, help="share of accepted answers that are right (default: 0.95)")
+    flag(
+        "--missing-share",
+        type=number(float, 0, 0.99),
+        default=0.2,
+        help="expected share of crops whose product the catalog lacks (default: 0.2)",
+    )
+    add_reading_flags(parser)
+    add_speed_flags(parser, cache_gb=0)
+
+
+def predict_flags(parser: ArgumentParser) -> None:
+    flag = parser.add_argument
+    add_index_flags(parser)
+    paths = "images or folders; with --boxes, the photos' folder, or some of its photos"
+    flag("paths", nargs="*", type=Path, metavar="PATH", help=paths)
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("--boxes", type=Path, metavar="FILE", help=f"{BOXES}. Its paths are relative to it")
+    where.add_argument("--detector", type=Path, metavar="FILE", help="find the products in whole shelf photos")
+    flag("--confidence", type=SHARE, help="the least that a found box needs (default: the detector's own)")
+    flag("--only", type=Path, metavar="FILE", help="search only these product ids")
+    flag("--top", type=COUNT, default=5, help="products to list (default: 5)")
+    flag("--catalog-columns", metavar="NAME,...", help="columns of the catalog's table to add, such as brand,size")
+    flag("--out", type=Path, metavar="FILE", help=".csv, .jsonl, or COCO .json (default: CSV on standard output)")
+    flag("--counts", type=Path, metavar="FILE", help="facings for each photo and product, as .csv or .jsonl")
+    flag("--report", type=Path, metavar="FILE.html")
+    flag("--pictures", type=Path, metavar="DIR", help="save each shelf photo with its labelled boxes")
+    add_reading_flags(parser)
+    add_speed_flags(parser, cache_gb=0)
+
+
+def train_detector_flags(parser: ArgumentParser) -> None:
+    flag = parser.add_argument
+    flag("--data", type=Path, required=True, metavar="DIR", help="its packshots are composed into shelves")
+    flag("--boxes", type=Path, metavar="FILE", help=f"photos in which every product is boxed: {BOXES}")
+    flag("--out", type=Path, default=Path("detector.pt"), metavar="FILE", help="default: detector.pt")
+    flag("--backbone", default="facebook/dinov2-small", help="it stays frozen (default: facebook/dinov2-small)")
+    flag("--steps", type=COUNT, default=1500, help="each draws one new shelf (default: 1500)")
+    flag("--seed", type=number(int, 0), default=0)
+    add_reading_flags(parser)
+    add_saving_flag(add_speed_flags(parser, cache_gb=None))
+
+
+def detect_flags(parser: ArgumentParser) -> None:
+    flag = parser.add_argument
+    flag("--detector", type=Path, required=True, metavar="FILE")
+    flag("paths", nargs="*", type=Path, metavar="PATH", help="photos or folders (default: the photos of --truth)")
+    flag("--confidence", type=SHARE, help="the least that a box needs (default: the detector's own)")
+    flag("--out", type=Path, metavar="FILE", help=".csv, .jsonl, or COCO .json (default: CSV on standard output)")
+    flag("--truth", type=Path, metavar="FILE", help=f"score against these boxes: {BOXES}")
+    flag("--split", choices=["train", "val", "test"], help="only the photos of this split of --truth")
+    flag("--json", type=Path, metavar="FILE", help="the figures of --truth")
+    add_reading_flags(parser)
+    add_speed_flags(parser, cache_gb=None)
+
+
+def serve_flags(parser: ArgumentParser) -> None:
+    flag = parser.add_argument
+    add_index_flags(parser)
+    flag("--detector", type=Path, metavar="FILE", help="to find the products in whole shelf photos")
+    flag(
+        "--data",
+        type=Path,
+        metavar="DIR",
+        help="the data folder, in which the page keeps its labels (default: the index's)",
+    )
+    flag("--queue", type=Path, metavar="FILE", help="add the crops of this output of predict to the review queue")
+    flag("--port", type=number(int, 0, 65535), default=8000, help="default: 8000")
+    flag("--host", default="127.0.0.1", help="any address but loopback needs a token (default: 127.0.0.1)")
+    flag("--token", help="what clients must send (default: $CAT2REAL_TOKEN, which other users cannot see)")
+    add_speed_flags(parser, cache_gb=None)
+
+
+def export_flags(parser: ArgumentParser) -> None:
+    add_index_flags(parser)
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR")
+
+
+COMMANDS = {  # each is the function of its name, in the module given here
+    "index": ("indexing", index_flags, "make the index agree with the catalog"),
+    "calibrate": ("indexing", calibrate_flags, "set the rule for which answers are ok"),
+    "predict": ("predict", predict_flags, "name the product in each image or box, or all those on a shelf"),
+    "train-detector": ("detecting", train_detector_flags, "learn to find products, from packshots alone"),
+    "detect": ("detecting", detect_flags, "find the products in shelf photos"),
+    "serve": ("serve", serve_flags, "answer over HTTP, with a page for checking answers"),
+    "export": ("indexing", export_flags, "write the model as ONNX, and the catalog's vectors"),
+}
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = Parser(__doc__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, (_, add_flags, text) in COMMANDS.items():
+        add_flags(commands.add_parser(name, help=text, description=text))
+    flags = parser.parse_args(argv)
+    module = importlib.import_module(f"cat2real.commands.{COMMANDS[flags.command][0]}")  # only now comes torch
+    getattr(module, flags.command.replace("-", "_"))(flags)

@@ -1,0 +1,1 @@
+"""Tables, annotations, folders and images as users have them; and safe writing."""

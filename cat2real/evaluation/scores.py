@@ -1,0 +1,59 @@
+"""Accuracy, per image and macro-averaged, with intervals bootstrapped over products."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+
+def as_hits(top1: np.ndarray, top5: np.ndarray) -> np.ndarray:
+    """One record for each crop: whether its product came first, and whether it was among the first five."""
+    return np.rec.fromarrays([top1, top5], names=["top1", "top5"]).view(np.ndarray)
+
+
+def hits_of(ranked: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """From [crops, up to 5] ranked products. A label of -1 is a miss."""
+    found = ranked == labels[:, None]
+    return as_hits(found[:, 0], found.any(axis=1))
+
+
+def accuracy(hits: np.ndarray) -> dict[str, Any]:
+    return {"top1": 100 * float(hits["top1"].mean()), "top5": 100 * float(hits["top5"].mean()), "queries": len(hits)}
+
+
+def rows_by(groups: Sequence[str]) -> dict[str, list[int]]:
+    rows = defaultdict(list)
+    for i, group in enumerate(groups):
+        rows[group].append(i)
+    return dict(sorted(rows.items()))
+
+
+def summarise(
+    hits: np.ndarray, products: Sequence[str], categories: dict[str, str], seen: Collection[str] = ()
+) -> dict[str, Any]:
+    """The figures of `--json`, given each crop's hits and true product."""
+    groups = [categories.get(p, "(none)") if categories else p for p in products]
+    per_category = {name: accuracy(hits[rows]) for name, rows in rows_by(groups).items()}
+    result = accuracy(hits) | {
+        "macro_top1": float(np.mean([row["top1"] for row in per_category.values()])),
+        "macro_top5": float(np.mean([row["top5"] for row in per_category.values()])),
+        "macro_over": "categories" if categories else "products",
+        "top1_interval": interval(hits["top1"], products),
+        "per_category": per_category,
+    }
+    known = set(seen)
+    is_seen = np.array([product in known for product in products])
+    if is_seen.any() and not is_seen.all():
+        result |= {"seen": accuracy(hits[is_seen]), "unseen": accuracy(hits[~is_seen])}
+    return result
+
+
+def interval(values: np.ndarray, products: Sequence[str]) -> list[float]:
+    """A 95% interval for the mean, in percent. Crops of a product err together, so products are
+    what is resampled. Give the differences between two models for a paired interval."""
+    _, product = np.unique(products, return_inverse=True)
+    sums, counts = np.bincount(product, values), np.bincount(product)
+    rng = np.random.default_rng(0)
+    draws = (rng.integers(len(counts), size=len(counts)) for _ in range(2000))
+    return np.percentile([100 * sums[draw].sum() / counts[draw].sum() for draw in draws], [2.5, 97.5]).tolist()

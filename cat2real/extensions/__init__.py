@@ -1,0 +1,1 @@
+"""What goes beyond the paper. Each module stands alone."""

@@ -1,0 +1,30 @@
+"""index --photos: prototypes, each the mean of a product's labelled store photos."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+PHOTO_WEIGHT = 0.15  # chosen on validation photos: more takes crops from products that have no photos
+
+
+def class_means(vectors: Tensor, labels: np.ndarray) -> tuple[Tensor, np.ndarray]:
+    """A unit vector for each label that occurs, and those labels."""
+    classes, place = np.unique(labels, return_inverse=True)
+    sums = torch.zeros(len(classes), vectors.shape[1]).index_add_(0, torch.from_numpy(place), vectors)
+    return normalize(sums), classes
+
+
+def among_packshots(prototypes: Tensor, products: np.ndarray, packshots: Tensor, owner: np.ndarray) -> Tensor:
+    """Make prototypes fit to be searched beside packshots. `owner` is sorted.
+
+    Any store photo is nearer to other store photos than to its own packshot, so plain prototypes
+    would win nearly every crop. Take the way from each product's nearest packshot to its prototype,
+    remove what these ways have in common (the look of a store), and go a part of the rest.
+    """
+    starts, stops = np.searchsorted(owner, products), np.searchsorted(owner, products, "right")
+    own = (packshots[start:stop] for start, stop in zip(starts, stops, strict=True))
+    nearest = torch.stack([views[(views @ mean).argmax()] for views, mean in zip(own, prototypes, strict=True)])
+    ways = prototypes * nearest.norm(dim=1, keepdim=True) - nearest  # the correction may have shortened it
+    common = ways.sum(dim=0) / (len(ways) + 1)  # + 1, or a lone prototype would cancel itself
+    return nearest + PHOTO_WEIGHT * (ways - common)

@@ -1,0 +1,1 @@
+"""Backbones, the encoder, checkpoints, embedding with its cache, and the search."""

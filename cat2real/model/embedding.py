@@ -1,0 +1,127 @@
+"""Running an encoder over many images: on loader threads, a chunk at a time, by way of the cache.
+
+A cache entry is named by the lower half and by the very pixels that went in, so it cannot be stale.
+"""
+
+import hashlib
+import os
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from cat2real.data.images import Source, load_image, pad_to_square
+from cat2real.data.pictures import BadImage, Picture
+from cat2real.errors import UserError
+from cat2real.feedback import progress
+from cat2real.model.cache import Cache
+from cat2real.model.encoder import Encoder
+from cat2real.model.halves import Halves, all_frozen
+from cat2real.streams import batches, in_threads
+
+
+class Request(NamedTuple):
+    load: Callable[[], Image.Image]
+    recurs: bool = True  # whether the same pixels may be asked for again
+    name: Hashable = None  # if given, it always stands for the same pixels, which then need not be loaded twice
+
+
+class Fetched(NamedTuple):
+    request: Request
+    pixels: np.ndarray | None = None
+    hidden: np.ndarray | None = None  # instead of the pixels, if the cache has it
+    key: str = ""  # under which to cache the output
+    error: str = ""
+
+
+class Embedded(NamedTuple):
+    vectors: Tensor  # on the CPU; zeros for an image that cannot be read
+    errors: dict[int, str]  # by place
+
+
+class Embedder:
+    """It can be shared between threads."""
+
+    def __init__(
+        self, encoder: Encoder, halves: Halves | None = None, cache_gb: float = 0, workers: int | None = None
+    ) -> None:
+        self.encoder, self.halves = encoder, halves or all_frozen(encoder)
+        self.workers = min(8, os.cpu_count() or 1) if workers is None else workers
+        self.cache = Cache(self.halves.name(), cache_gb) if cache_gb and self.halves.name else None
+        self.keys: dict[Hashable, str] = {}  # from a request's name to its entry in the cache
+
+    def embed(self, sources: Sequence[Source], label: str | None = None, catalog: bool = False) -> Embedded:
+        """The finished vectors of unaugmented images."""
+        order = list(range(len(sources)))  # photo by photo, so that each is decoded once
+        order.sort(key=lambda i: source.path if isinstance(source := sources[i], Picture) and source.box else "")
+        vectors, errors = torch.empty(0), {}
+        chunks = self.lower(self.request(sources[i]) for i in progress(order, label, "image"))
+        for rows, (hidden, problems) in zip(batches(order, self.halves.chunk), chunks, strict=True):
+            with torch.no_grad():
+                part = self.encoder.finish(self.halves.upper(hidden), catalog).cpu()
+            if not len(vectors):
+                vectors = torch.empty(len(sources), part.shape[1])
+            vectors[rows] = part
+            errors |= {row: problem for row, problem in zip(rows, problems, strict=True) if problem}
+        if not vectors.sum().isfinite():
+            raise UserError("the embeddings are not finite: the weights are broken, or training has diverged")
+        vectors[list(errors)] = 0
+        return Embedded(vectors, errors)
+
+    def request(self, source: Source) -> Request:
+        is_inspected = isinstance(source, Picture) and source.digest
+        return Request(partial(self.load, source), name=source if is_inspected else None)
+
+    def load(self, source: Source) -> Image.Image:
+        """Boxes are kept once cut out, or shuffling would decode a shelf photo for each of them."""
+        size, trim = self.encoder.size, self.encoder.trim
+        if not (self.cache and isinstance(source, Picture) and source.box and source.digest) or source.problem:
+            return load_image(source, size, trim)
+        key = "_".join(map(str, (source.digest, *source.box)))
+        if (crop := self.cache.get(key)) is None:
+            crop = np.asarray(load_image(source, size, trim))
+            self.cache.put(key, crop)
+        return Image.fromarray(crop)
+
+    def lower(self, requests: Iterable[Request]) -> Iterator[tuple[Tensor, list[str]]]:
+        """For each chunk, the lower half's output, and each image's error or ""."""
+        ahead = max(16, 2 * self.halves.chunk // max(1, self.workers))
+        for chunk in batches(in_threads(self.fetch, requests, self.workers, ahead), self.halves.chunk):
+            new = [i for i, item in enumerate(chunk) if item.hidden is None]
+            known = [i for i, item in enumerate(chunk) if item.hidden is not None]
+            parts = [self.compute([chunk[i] for i in new])] if new else []
+            if known:
+                parts.append(torch.from_numpy(np.stack([chunk[i].hidden for i in known])).to(self.encoder.device))
+            hidden = parts[0] if len(parts) == 1 else torch.cat(parts)[np.argsort(new + known)]
+            yield hidden, [item.error for item in chunk]
+
+    @torch.no_grad()
+    def compute(self, items: list[Fetched]) -> Tensor:
+        hidden = self.halves.lower(torch.from_numpy(np.stack([item.pixels for item in items])))
+        if self.cache and not self.cache.is_full and any(item.key for item in items):
+            for item, row in zip(items, hidden.cpu().numpy(), strict=True):
+                if item.key and self.cache.put(item.key, row) and item.request.name:
+                    self.keys[item.request.name] = item.key
+        return hidden
+
+    def fetch(self, request: Request) -> Fetched:
+        """On a loader thread: the cached output if there is one, and else the pixels."""
+        cache, size = self.cache, self.encoder.size
+        if cache and request.name in self.keys and (hidden := cache.get(self.keys[request.name])) is not None:
+            return Fetched(request, hidden=hidden)
+        try:
+            pixels = pad_to_square(request.load(), size)
+        except BadImage as error:
+            return Fetched(request, np.zeros((size, size, 3), np.uint8), error=str(error))
+        if not (cache and request.recurs):
+            return Fetched(request, pixels)
+        key = hashlib.sha256(pixels.tobytes()).hexdigest()[:32]
+        if (hidden := cache.get(key)) is None:
+            return Fetched(request, pixels, key=key)
+        if request.name:
+            self.keys[request.name] = key
+        return Fetched(request, hidden=hidden)

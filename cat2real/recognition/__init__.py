@@ -1,0 +1,1 @@
+"""Day-to-day recognition: the index, its nightly sync, calibration, and the Recognizer."""

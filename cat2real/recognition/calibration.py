@@ -1,0 +1,90 @@
+"""Fitting an index's rule on labelled crops that neither its model nor the index itself has seen."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from cat2real.data.loading import inspect, load_crops
+from cat2real.data.pictures import Picture, list_problems
+from cat2real.data.reading import Reading
+from cat2real.data.reviews import NOT_A_PRODUCT, reviewed_crops
+from cat2real.errors import UserError
+from cat2real.feedback import note
+from cat2real.recognition.decisions import LOOK_AT, lead
+from cat2real.recognition.index_file import CORRECTION, PROTOTYPE_PHOTO, connect, read_facts, transaction, write_facts
+from cat2real.recognition.recognizer import Recognizer
+from cat2real.recognition.rule import Case, fewest_crops, fit_rule
+
+PRECISION, MISSING_SHARE = 0.95, 0.2
+
+
+class Calibrated(NamedTuple):
+    crops: int
+    precision: float
+    coverage: float
+
+
+def labelled_crops(data: Path, known: list[str], reading: Reading) -> list[Picture]:
+    """The validation split, and what the review page has labelled."""
+    reviewed = [item.picture for item in reviewed_crops(data) if item.verdict != NOT_A_PRODUCT]
+    return load_crops(data, known, reading)["val"] + reviewed
+
+
+def calibrate(
+    recognizer: Recognizer, crops: list[Picture], data: Path, precision: float, missing_share: float
+) -> Calibrated:
+    """Store the rule in the recognizer's index."""
+    if not (crops := unfamiliar(recognizer, crops)):
+        raise UserError(f"{data} has no usable validation crops: label some with the split val")
+    if len(crops) < fewest_crops(precision):
+        raise UserError(
+            f"these {len(crops)} crops cannot support a precision of {precision}, which needs at least "
+            f"{fewest_crops(precision)}: label more crops, or lower --precision"
+        )
+    rule, reached, coverage = fit_rule(*cases(recognizer, crops), precision, missing_share)
+    calibration = dict(
+        rule=rule[:3],
+        floor=rule[3:],
+        precision=precision,
+        missing_share=missing_share,
+        products=list(recognizer.gallery.names),
+        prototypes=recognizer.gallery.prototypes,
+        data=str(data.resolve()),
+    )
+    with connect(recognizer.index) as db, transaction(db):
+        if read_facts(db)["model"]["fingerprint"] != recognizer.facts["model"]["fingerprint"]:
+            raise UserError(f"{recognizer.index} was rebuilt meanwhile: calibrate again")
+        write_facts(db, calibration=calibration)
+    return Calibrated(len(crops), reached, coverage)
+
+
+def unfamiliar(recognizer: Recognizer, crops: list[Picture]) -> list[Picture]:
+    """The usable crops whose photo was not trained on and is not searched, nor any copy of it."""
+    crops = inspect(crops)
+    list_problems(crops)
+    crops = [crop for crop in crops if not crop.problem]
+    leaked = set(recognizer.model.familiar(crops, indexed_pictures(recognizer, {crop.product for crop in crops})))
+    if leaked:
+        note(f"leaving out {len(leaked)} crops whose photos were trained on or are in the index")
+    return [crop for crop in crops if crop not in leaked]
+
+
+def indexed_pictures(recognizer: Recognizer, products: set[str], corrections: bool = False) -> list[Picture]:
+    """What the index holds, to look for copies of. Of the packshots, only those of `products` are read again."""
+    gallery = recognizer.gallery
+    entries = [entry for entry in gallery.stored if corrections or entry.kind != CORRECTION]
+    pictures = [entry.picture(gallery.root)._replace(digest=int(entry.content.split()[0])) for entry in entries]
+    again = [p for p, e in zip(pictures, entries, strict=True) if e.kind >= PROTOTYPE_PHOTO or e.product in products]
+    return pictures + inspect(again)
+
+
+def cases(recognizer: Recognizer, crops: list[Picture]) -> tuple[list[Case], list[Case]]:
+    """Each crop as it is; and with its true product hidden, which is how a product that the catalog lacks looks."""
+    gallery, present, missing = recognizer.gallery, list[Case](), list[Case]()
+    vectors, errors = recognizer.embedder.embed(crops, "calibrating")
+    for i, (crop, matches) in enumerate(zip(crops, gallery.matches(vectors, LOOK_AT, corrected=False), strict=True)):
+        hidden = [match for match in matches if match.product_id != crop.product]
+        for kind, found in ((present, matches if crop.product in gallery.names else []), (missing, hidden)):
+            if found and i not in errors:
+                is_right = any(m.product_id == crop.product and gallery.are_twins(found[0], m) for m in found)
+                kind.append((found[0].score, lead(gallery, found[0], found), is_right))
+    return present, missing

@@ -1,0 +1,134 @@
+"""The index: one SQLite file with the catalog's vectors, and the model that made them."""
+
+import json
+import os
+import re
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cat2real.data.pictures import Picture
+from cat2real.errors import UserError
+
+APPLICATION_ID, VERSION = 0x43325249, 2  # an index with no corrections is written as version 1
+PACKSHOT, PROTOTYPE_PHOTO, CORRECTION = range(3)
+Facts = dict[str, Any]
+SCHEMA = f"""
+PRAGMA page_size = 16384;
+BEGIN IMMEDIATE;
+CREATE TABLE IF NOT EXISTS facts (name TEXT PRIMARY KEY, json TEXT NOT NULL);
+CREATE TABLE IF NOT EXISTS vectors (
+    id INTEGER PRIMARY KEY AUTOINCREMENT, model TEXT NOT NULL, content TEXT NOT NULL, vector BLOB NOT NULL,
+    UNIQUE (model, content));
+CREATE TABLE IF NOT EXISTS images (
+    product TEXT NOT NULL, name TEXT NOT NULL, path TEXT NOT NULL, box TEXT NOT NULL, is_photo INTEGER NOT NULL,
+    stamp TEXT NOT NULL, content TEXT NOT NULL, vector INTEGER NOT NULL REFERENCES vectors);
+CREATE INDEX IF NOT EXISTS images_by_vector ON images (vector);
+PRAGMA application_id = {APPLICATION_ID};
+PRAGMA user_version = 1;
+COMMIT;
+"""
+
+
+class Entry(NamedTuple):
+    """A row of `images`: a catalog image, a store photo that goes into a prototype, or a reviewed crop."""
+
+    product: str
+    name: str
+    path: str  # relative to the data folder, if it lies there
+    box: str  # "x1,y1,x2,y2", or ""
+    kind: int  # one of the three above, in the column is_photo
+    stamp: str  # size and times: while they stay, the file is not read again
+    content: str  # the file's digest, and what else decides its vector
+
+    def picture(self, root: str) -> Picture:
+        box: Any = tuple(map(float, self.box.split(","))) if self.box else None
+        return Picture(os.path.join(root, self.path), box, self.product)
+
+
+@contextmanager
+def connect(path: Path, create: bool = False) -> Iterator[sqlite3.Connection]:
+    """Readers and a writer wait for each other, so nobody sees half of a transaction."""
+    if create:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    elif not path.is_file():
+        raise UserError(f"{path}: there is no such index; make it with `recognize.py index`")
+    try:
+        is_new = not path.exists() or not path.stat().st_size
+        with closing(sqlite3.connect(path, timeout=600, isolation_level=None)) as db:
+            db.executescript("PRAGMA trusted_schema = OFF; PRAGMA foreign_keys = ON")
+            if create and is_new:
+                db.executescript(SCHEMA)
+            if db.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
+                raise UserError(f"{path} is not a cat2real index")
+            if (version := db.execute("PRAGMA user_version").fetchone()[0]) > VERSION:
+                raise UserError(f"{path} has format {version}, and this cat2real reads up to {VERSION}: upgrade it")
+            yield db
+    except sqlite3.IntegrityError:
+        raise UserError(f"another sync changed {path} meanwhile: run this one again") from None
+    except sqlite3.OperationalError as error:
+        raise UserError(f"{path}: {error}. The last complete catalog is unchanged") from None
+    except (sqlite3.DatabaseError, json.JSONDecodeError) as error:
+        raise UserError(f"{path} is damaged, or is not a cat2real index ({error})") from None
+
+
+@contextmanager
+def transaction(db: sqlite3.Connection, write: bool = True) -> Iterator[None]:
+    db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+    with db:
+        yield
+
+
+def read_facts(db: sqlite3.Connection) -> Facts:
+    return {name: json.loads(value) for name, value in db.execute("SELECT name, json FROM facts")}
+
+
+def write_facts(db: sqlite3.Connection, **facts: object) -> None:
+    db.executemany("REPLACE INTO facts VALUES (?, ?)", [(name, json.dumps(value)) for name, value in facts.items()])
+
+
+def read_entries(db: sqlite3.Connection) -> list[Entry]:
+    rows = db.execute("SELECT product, name, path, box, is_photo, stamp, content FROM images ORDER BY rowid")
+    return [Entry(product, name, os.fsdecode(path), *rest) for product, name, path, *rest in rows]
+
+
+def write_entries(db: sqlite3.Connection, entries: list[Entry], vector_ids: dict[str, int]) -> None:
+    """A path that is not valid UTF-8 is stored as its bytes."""
+    paths = (os.fsencode(e.path) if re.search("[\ud800-\udfff]", e.path) else e.path for e in entries)
+    rows = ((*e[:2], path, *e[3:], vector_ids[e.content]) for e, path in zip(entries, paths, strict=True))
+    db.execute("DELETE FROM images")
+    db.executemany("INSERT INTO images VALUES (?,?,?,?,?,?,?,?)", rows)
+    db.execute(f"PRAGMA user_version = {2 if any(entry.kind == CORRECTION for entry in entries) else 1}")
+
+
+def facts_of(path: Path) -> Facts:
+    """What the last sync has left; nothing, if there has been none."""
+    if not path.is_file() or not path.stat().st_size:
+        return {}
+    with connect(path) as db:
+        return read_facts(db)
+
+
+def read_index(path: Path) -> tuple[Facts, list[Entry], np.ndarray]:
+    """One state of the catalog, whole, even while a sync runs."""
+    with connect(path) as db, transaction(db, write=False):
+        facts, entries = read_facts(db), read_entries(db)
+        if not entries:
+            raise UserError(f"{path} holds no catalog yet: let `recognize.py index` finish")
+        query = "SELECT vectors.vector FROM images LEFT JOIN vectors ON images.vector = id ORDER BY images.rowid"
+        try:
+            vectors = np.empty((len(entries), facts["width"]), np.float32)
+            for i, (blob,) in enumerate(db.execute(query)):
+                vectors[i] = np.frombuffer(blob, "<f4")
+        except (KeyError, TypeError, ValueError) as error:
+            raise sqlite3.DatabaseError(error) from None
+    return facts, entries, vectors
+
+
+def data_of(facts: Facts) -> Path:
+    """What --data was in the last sync."""
+    return Path(facts.get("data", facts["root"]))

@@ -1,0 +1,175 @@
+"""Make an index agree with a catalog export.
+
+Vectors are stored by content as they are made, and the list of images is swapped in one last
+transaction. So a sync that dies leaves the old catalog, and the next one finds its vectors.
+"""
+
+import sqlite3
+from collections.abc import Container, Mapping
+from itertools import groupby
+from pathlib import Path
+from typing import NamedTuple
+
+from cat2real.data.catalog import data_folder
+from cat2real.data.pictures import list_problems
+from cat2real.data.reading import PLAINLY, Reading
+from cat2real.errors import UserError
+from cat2real.feedback import progress
+from cat2real.model.embedding import Embedder
+from cat2real.recognition.index_file import (
+    PACKSHOT,
+    Entry,
+    Facts,
+    connect,
+    read_entries,
+    read_facts,
+    transaction,
+    write_entries,
+    write_facts,
+)
+from cat2real.recognition.index_model import same_model
+from cat2real.recognition.listing import BLANK, Key, Listed, key, list_images
+from cat2real.streams import batches
+
+
+class Export(NamedTuple):
+    """What the index is to agree with."""
+
+    data: Path
+    reading: Reading = PLAINLY
+    photos: int = 0  # of each product, for a prototype
+
+
+def sync(
+    index: Path, embedder: Embedder, model: Facts, export: Export, rebuild: bool = False, allow_removal: bool = False
+) -> dict[str, int]:
+    """`model` describes the embedder's. Returns the counts of what has changed."""
+    data = export.data.resolve()
+    with connect(index, create=True) as db:
+        with transaction(db, write=False):
+            facts, old = read_facts(db), read_entries(db)
+        is_new_model = not same_model(facts.get("model", model), model)
+        if is_new_model and not rebuild:
+            raise UserError(
+                f"{index} was made with other weights or preprocessing ({facts['model']['name']}). "
+                "Pass --rebuild to embed the whole catalog with this model"
+            )
+        mark = vectors_mark(facts, model, is_new_model)
+        before = {key(entry): entry for entry in old}
+        listed = list_images(data, export.reading, export.photos, before if facts.get("no_blanks") else {})
+        try:  # before the long work, as if every file that can be opened could be embedded
+            hoped = {item.entry.content for item in listed} | {entry.content for entry in old}
+            check_losses(old, listed, settle(listed, before, hoped - {""}), allow_removal)
+        except UserError:
+            list_problems(item.picture for item in listed)
+            raise
+
+        listed, embedded = embed_new(db, embedder, mark, listed)
+        stored = vector_ids(db, mark)
+        new = settle(listed, before, stored)
+        unreadable = report_unreadable(listed, new)
+        check_losses(old, listed, new, allow_removal)
+
+        with transaction(db):
+            if read_facts(db).get("syncs") != facts.get("syncs"):
+                raise sqlite3.IntegrityError
+            if new != old or is_new_model:
+                write_entries(db, new, stored)
+            db.execute("DELETE FROM vectors WHERE id IN (SELECT id FROM vectors EXCEPT SELECT vector FROM images)")
+            (width,) = db.execute("SELECT length(vector) / 4 FROM vectors LIMIT 1").fetchone()
+            places = dict(data=str(data), root=str(data_folder(data)), photos=export.photos, **export.reading._asdict())
+            write_facts(
+                db, model=model, mark=mark, width=width, no_blanks=True, syncs=facts.get("syncs", 0) + 1, **places
+            )
+            if is_new_model:
+                write_facts(db, calibration=None)
+    return changes(old, new) | {"embedded": embedded, "unreadable": unreadable}
+
+
+def vectors_mark(facts: Facts, model: Facts, is_new_model: bool) -> str:
+    """What a model's vectors are filed under: its fingerprint, unless another configuration has had that too."""
+    if not is_new_model:
+        return facts.get("mark", model["fingerprint"])
+    is_taken = facts["model"]["fingerprint"] == model["fingerprint"]
+    return f"{model['fingerprint']} {facts['syncs']}" if is_taken else model["fingerprint"]
+
+
+def settle(listed: list[Listed], before: Mapping[Key, Entry], stored: Container[str]) -> list[Entry]:
+    """The index's new rows. An image that fails tonight keeps its old vector, unless it is blank."""
+    entries = []
+    for picture, entry in listed:
+        if entry.content not in stored and picture.problem != BLANK:
+            entry = entry._replace(stamp="", content=before.get(key(entry), entry).content)
+        if entry.content in stored:
+            entries.append(entry)
+    searchable = {entry.product for entry in entries if entry.kind == PACKSHOT}
+    return [entry for entry in entries if entry.product in searchable]
+
+
+def report_unreadable(listed: list[Listed], new: list[Entry]) -> int:
+    kept, unreadable = set(map(key, new)), [item for item in listed if item.picture.problem]
+    for picture, entry in unreadable:
+        outcome = "it keeps its old vector" if key(entry) in kept else "left out"
+        list_problems([picture._replace(problem=f"{picture.problem}; {outcome}")])
+    return len(unreadable)
+
+
+def check_losses(old: list[Entry], listed: list[Listed], new: list[Entry], allowed: bool) -> None:
+    """Stop an export that has gone wrong. Products go because they are no longer listed, or have no readable image."""
+    packshots = [item for item in listed if item.entry.kind == PACKSHOT]
+    if not new or all(item.picture.problem for item in packshots):
+        raise UserError("the catalog has no readable image: check its paths, and the problems listed above")
+    had, has = ({entry.product for entry in entries} for entries in (old, new))
+    wanted, left_out = {item.entry.product for item in packshots}, len(packshots) - sum(e.kind == PACKSHOT for e in new)
+    for lost, total, what in (
+        (len(had - has), len(had), "remove {} of {} products"),
+        (len((had | wanted) - has), len(had | wanted), "lose {} of {} products, counting those with no readable image"),
+        (left_out, len(packshots), "leave out {} of {} images, which cannot be read"),
+    ):
+        if lost > total / 5 and not allowed:
+            raise UserError(
+                f"this export would {what.format(lost, total)}: over a fifth. If that is meant, pass --allow-removal"
+            )
+
+
+def vector_ids(db: sqlite3.Connection, mark: str) -> dict[str, int]:
+    return dict(db.execute("SELECT content, id FROM vectors WHERE model = ?", [mark]))
+
+
+def embed_new(db: sqlite3.Connection, embedder: Embedder, mark: str, listed: list[Listed]) -> tuple[list[Listed], int]:
+    """Store the vectors that the index lacks. Returns the list with any new problems, and the number embedded."""
+    stored, failed = vector_ids(db, mark), {}
+    todo = {item.entry.content: item for item in listed if item.entry.content and item.entry.content not in stored}
+    for is_packshot, items in groupby(
+        progress(todo.values(), "embedding", "image"), lambda item: item.entry.kind == PACKSHOT
+    ):
+        for batch in batches(items, 8 * embedder.halves.chunk):
+            vectors, errors = embedder.embed([item.picture for item in batch], catalog=is_packshot)
+            failed |= {batch[i].entry.content: error for i, error in errors.items()}
+            blobs = (vector.astype("<f4").tobytes() for vector in vectors.numpy())
+            rows = [(mark, item.entry.content, blob) for item, blob in zip(batch, blobs, strict=True)]
+            with transaction(db):
+                query = "INSERT OR IGNORE INTO vectors (model, content, vector) VALUES (?, ?, ?)"
+                db.executemany(query, (row for i, row in enumerate(rows) if i not in errors))
+    listed = [
+        Listed(item.picture._replace(problem=failed[item.entry.content]), item.entry)
+        if item.entry.content in failed
+        else item
+        for item in listed
+    ]
+    return listed, len(todo) - len(failed)
+
+
+def changes(old: list[Entry], new: list[Entry]) -> dict[str, int]:
+    was, now = ({entry.product: entry.name for entry in entries} for entries in (old, new))
+    had, has = ({key(entry): entry.content for entry in entries} for entries in (old, new))
+    return {
+        "products": len(now),
+        "products added": len(now.keys() - was.keys()),
+        "products removed": len(was.keys() - now.keys()),
+        "products renamed": sum(was.get(product, name) != name for product, name in now.items()),
+        "images": len(has),
+        "images added": len(has.keys() - had.keys()),
+        "images changed": sum(had.get(place, content) != content for place, content in has.items()),
+        "images removed": len(had.keys() - has.keys()),
+    }

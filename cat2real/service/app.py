@@ -1,0 +1,36 @@
+"""The service, put together. It keeps nothing in memory that another process behind a load balancer would need."""
+
+from pathlib import Path
+
+from fastapi import FastAPI, Request
+from fastapi.responses import FileResponse, JSONResponse
+from fastapi.staticfiles import StaticFiles
+
+from cat2real.errors import UserError
+from cat2real.recognition.recognizer import Recognizer
+from cat2real.service.api import api_routes
+from cat2real.service.decisions import decision_routes
+from cat2real.service.guard import Guard
+from cat2real.service.labels import Conflict, Missing
+from cat2real.service.live import Batcher, Live
+from cat2real.service.photos import photo_routes
+
+PAGE = Path(__file__).with_name("page")
+
+
+def make_app(recognizer: Recognizer, data: Path, token: str | None) -> FastAPI:
+    app = FastAPI(title="cat2real", version="1", docs_url=None, redoc_url=None)  # those pages load from the network
+    app.add_middleware(Guard, token=token)
+    app.add_exception_handler(UserError, refuse)
+    batcher = Batcher(Live(recognizer))
+    app.include_router(api_routes(batcher))
+    app.include_router(photo_routes(data, batcher), include_in_schema=False)
+    app.include_router(decision_routes(data, batcher), include_in_schema=False)
+    app.add_api_route("/", lambda: FileResponse(PAGE / "index.html"), include_in_schema=False)
+    app.mount("/page", StaticFiles(directory=PAGE))
+    return app
+
+
+def refuse(_: Request, error: Exception) -> JSONResponse:
+    status = 409 if isinstance(error, Conflict) else 404 if isinstance(error, Missing) else 422
+    return JSONResponse({"detail": str(error).encode(errors="replace").decode()}, status)

@@ -1,0 +1,1 @@
+"""Whole shelf photos: composed shelves, the detector that learns from them, and the products' places."""

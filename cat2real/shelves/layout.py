@@ -1,0 +1,56 @@
+"""Where on the shelves each box stands: its row from the top, and its position from the left."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from cat2real.data.pictures import Box
+
+
+class Place(NamedTuple):
+    """Both count from 1."""
+
+    row: int
+    position: int
+
+
+def places(boxes: Sequence[Box]) -> list[Place]:
+    """Products of one shelf differ in height, but stand on one line. A photo may be askew, so that line may slope."""
+    if not boxes:
+        return []
+    left, top, right, bottom = np.array(boxes, float).T
+    middle, height = (left + right) / 2, bottom - top
+    level = bottom - slope(middle, bottom, height) * middle
+    rows: list[list[int]] = []
+    for i in np.argsort(middle, kind="stable"):  # a row is followed from box to box, since perspective bends it
+        steps = [abs(level[i] - np.median(level[row[-3:]])) / min(height[i], np.median(height[row])) for row in rows]
+        if min(steps, default=1) < 0.6:
+            rows[int(np.argmin(steps))].append(i)
+        else:
+            rows.append([i])
+    shelves: list[list[int]] = []
+    for row in sorted(rows, key=lambda row: -np.median(level[row])):  # from the floor up
+        if shelves and len(row) < 0.7 * len(shelves[-1]) and all(rests_on(boxes[i], boxes, shelves[-1]) for i in row):
+            shelves[-1] += row  # a stack
+        else:
+            shelves.append(row)
+    found = {
+        i: Place(number, position)
+        for number, shelf in enumerate(reversed(shelves), 1)
+        for position, i in enumerate(sorted(shelf, key=lambda i: middle[i]), 1)
+    }
+    return [found[i] for i in range(len(boxes))]
+
+
+def slope(middle: np.ndarray, bottom: np.ndarray, height: np.ndarray) -> float:
+    """The typical slope from a box's foot to those of the boxes beside it."""
+    across, down = middle - middle[:, None], bottom - bottom[:, None]
+    beside = (across > 0.2 * height) & (across < 3 * height) & (np.abs(down) < np.minimum(0.5 * height, 0.4 * across))
+    return float(np.median(down[beside] / across[beside])) if beside.any() else 0.0
+
+
+def rests_on(box: Box, boxes: Sequence[Box], below: list[int]) -> bool:
+    left, top, right, bottom = box
+    under = (boxes[i] for i in below if boxes[i][0] < (left + right) / 2 < boxes[i][2])
+    return any(abs(other[1] - bottom) < 0.12 * (bottom - top) for other in under)

@@ -1,0 +1,1 @@
+"""What surrounds the loop in common.py: settings, resuming, logs, several processes, the fast step."""

@@ -1,0 +1,78 @@
+"""Fingerprints of the method's code, so that an edit is never answered from an earlier run's files.
+
+Comments, docstrings and layout do not count.
+"""
+
+import ast
+from collections.abc import Mapping
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+from cat2real.model.encoder import fingerprint
+
+Namespace = Mapping[str, Any]  # a module's globals
+PACKAGE = Path(__file__).parent.parent
+PIXELS_TO_VECTORS = (
+    "data/images.py",
+    "data/margins.py",
+    "model/backbones.py",
+    "model/encoder.py",
+    "extensions/middle.py",
+)
+TRAINING = (*PIXELS_TO_VECTORS, "model/shortcuts.py", "extensions/*.py", "training/*.py")
+
+
+def method_fingerprint(*modules: Namespace) -> str:
+    """Of these top-level files, and of what the package adds to them in training."""
+    return fingerprint([], [[definitions(module) for module in modules], package_fingerprint(TRAINING)])
+
+
+def function_fingerprint(module: Namespace, name: str) -> str:
+    """Of one definition, and of all the others in its file that it leads to by name."""
+    known, reached = definitions(module), [name]
+    for current in reached:
+        words = {node.id for node in ast.walk(ast.parse(known[current])) if isinstance(node, ast.Name)}
+        reached += sorted((words & known.keys()) - {*reached})
+    return fingerprint([], [known[name] for name in reached])
+
+
+def package_fingerprint(patterns: tuple[str, ...]) -> str:
+    files = sorted({file for pattern in patterns for file in PACKAGE.glob(pattern)})
+    return fingerprint([], [ast.unparse(parsed(file)) for file in files])
+
+
+def definitions(module: Namespace) -> dict[str, str]:
+    """The source of each statement, by the name that it binds. A function replaced in memory counts too."""
+    found: dict[str, str] = {}
+    for statement in parsed(Path(module["__file__"])).body:
+        targets = [
+            node.id
+            for target in getattr(statement, "targets", [])
+            for node in ast.walk(target)
+            if isinstance(node, ast.Name)
+        ]
+        for name in targets or [getattr(statement, "name", "")]:
+            found[name] = found.get(name, "") + ast.unparse(statement) + "\n"
+            code = getattr(module.get(name), "__code__", None)
+            if code and code.co_filename != module["__file__"]:
+                found[name] += repr(compiled(code)) + "\n"
+    return found
+
+
+def compiled(code: CodeType) -> list[object]:
+    constants = [compiled(value) if isinstance(value, CodeType) else repr(value) for value in code.co_consts]
+    return [code.co_code.hex(), code.co_names, constants]
+
+
+def parsed(path: Path) -> ast.Module:
+    """Without docstrings and type annotations."""
+    tree = ast.parse(path.read_bytes())
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node) is not None:
+            node.body = node.body[1:] or [ast.Pass()]
+        if isinstance(node, ast.FunctionDef):
+            node.returns = None
+        if isinstance(node, ast.arg):
+            node.annotation = None
+    return tree

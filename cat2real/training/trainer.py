@@ -1,0 +1,110 @@
+"""What is wrapped around common.py's loop in a real run: the log, validation, and resuming."""
+
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from cat2real.errors import UserError
+from cat2real.feedback import note, progress
+from cat2real.model.checkpoints import load_checkpoint
+from cat2real.model.encoder import Encoder
+from cat2real.model.files import Record
+from cat2real.training.earlier import Earlier
+from cat2real.training.log import Entry, Log
+from cat2real.training.steps import Step, Totals
+from cat2real.training.validation import Best, snapshot
+
+LOG_EVERY = 10  # steps
+
+
+class Outcome(NamedTuple):
+    encoder: Encoder
+    log: list[Entry]
+    summary: str = ""
+    is_new: bool = True  # and not read from an earlier, finished run
+
+
+class Trainer:
+    def __init__(
+        self,
+        step: Step,
+        optimizer: torch.optim.Optimizer,
+        log: Log,
+        validate: Callable[[], float] | None,
+        earlier: Earlier,
+    ) -> None:
+        self.step, self.optimizer, self.log, self.validate, self.earlier = step, optimizer, log, validate, earlier
+        self.encoder, self.embed, self.embed_for_step = step.encoder, step.feeder.embed, step.embed_for_step
+        self.best: Best | None = None
+
+    def run(self, loop: Callable[..., Iterator[Any]]) -> Outcome:
+        """`loop` is common.train, with the stage's own arguments already given."""
+        if self.earlier.is_finished:
+            note(f"{self.earlier.checkpoint} is already this run's result")
+            finished = load_checkpoint(self.earlier.checkpoint, device="cpu").encoder
+            self.encoder.load_state_dict(finished.state_dict(), strict=False)
+            return Outcome(self.encoder, [], is_new=False)
+        done = self.resume(self.earlier.state) if self.earlier.state else self.begin()
+        updates = loop(encode=self.step.feeder.encode, backward=self.step.backward, optimizer=self.optimizer, done=done)
+        saved = time.monotonic()
+        for update in self.watched(updates):
+            done = update.step
+            self.log.count(done, self.step.last, update.gradient_norm)
+            if update.ends_epoch:
+                self.end_epoch(done)
+            elif done % LOG_EVERY == 0:
+                self.log.write(done)
+            if time.monotonic() - saved >= self.earlier.save_every:
+                self.earlier.save_state(self.state(done))
+                saved = time.monotonic()
+        return self.finish(done)
+
+    def watched(self, updates: Iterator[Any]) -> Iterator[Any]:
+        """With a progress bar. The first update tells how many there will be."""
+        if first := next(updates, None):
+            yield first
+            yield from progress(updates, f"stage {self.log.stage}", "step", total=first.steps, initial=first.step)
+
+    def begin(self) -> int:
+        self.end_epoch(0)  # the incoming weights compete too
+        return 0
+
+    def end_epoch(self, step: int) -> None:
+        scores = {"val_top1": self.validate()} if self.validate else {}
+        if scores and not (self.best and self.best.top1 > scores["val_top1"]):  # a tie goes to the later
+            self.best = Best(scores["val_top1"], step, snapshot(self.encoder))
+        if entry := self.log.write(step, **scores):
+            note("  ".join(f"{name} {value}" for name, value in entry.items()))
+
+    def finish(self, steps: int) -> Outcome:
+        for picture, problem in self.step.feeder.failed.items():
+            note(f"skipped during training: {picture.path}: {problem}")
+        if not self.best:
+            return Outcome(self.encoder, self.log.entries)
+        self.encoder.load_state_dict(self.best.weights, strict=False)
+        summary = f"the weights of step {self.best.step} of {steps}, validation top-1 {self.best.top1:.1f}"
+        return Outcome(self.encoder, self.log.entries, summary)
+
+    def state(self, step: int) -> Record:
+        """All that a killed run needs to go on."""
+        return dict(
+            step=step,
+            weights=snapshot(self.encoder),
+            optimizer=self.optimizer.state_dict(),
+            best=self.best and tuple(self.best),
+            last=vars(self.step.last),
+            entries=self.log.entries,
+            pending=self.log.pending,
+        )
+
+    def resume(self, state: Record) -> int:
+        if state["weights"].keys() != self.encoder.trainable().keys():
+            raise UserError(f"{self.earlier.resume_file} was written under another transformers: delete it")
+        self.encoder.load_state_dict(state["weights"], strict=False)
+        self.optimizer.load_state_dict(state["optimizer"])
+        self.best, self.step.last = state["best"] and Best(*state["best"]), Totals(**state["last"])
+        self.log.entries, self.log.pending = state["entries"], state["pending"]
+        note(f"resuming at step {state['step']}")
+        return state["step"]

@@ -1,0 +1,1 @@
+"""The second paper: zero- and few-shot recognition with no training."""

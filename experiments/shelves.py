@@ -1,0 +1,113 @@
+"""From shelf photos to named products: with the detector's boxes, with the true ones, and with a peer's.
+
+The boxes' table has `product_id` and `split`, and its photos have every product boxed. The peer, an
+off-the-shelf detector, gets the confidence that suits the train and val photos best.
+
+    python -m experiments.shelves --boxes drinks/boxes.csv --detector detector.pt --index drinks.sqlite
+    python -m experiments.shelves --boxes drinks/boxes.csv --peer facebook/detr-resnet-50
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from torchvision.ops import nms
+
+from cat2real import Recognizer
+from cat2real.commands.console import Parser, run_command, table
+from cat2real.data.annotations import read_boxes
+from cat2real.data.decoding import decode
+from cat2real.data.pictures import Box
+from cat2real.evaluation.detection import DetectionScores, match_boxes
+from cat2real.recognition.recognizer import Facing
+
+Photos = dict[str, list[tuple[Box, str]]]
+
+
+def read_photos(path: Path, splits: Iterable[str]) -> Photos:
+    """A table with no split column is all test."""
+    photos: Photos = defaultdict(list)
+    for picture, _, values, _ in read_boxes(path):
+        if picture.box and values.get("split", "test") in splits:
+            photos[picture.path].append((picture.box, picture.product))
+    return photos
+
+
+def naming_rows(recognizer: Recognizer, photos: Photos) -> list[list[object]]:
+    rows: list[list[object]] = []
+    known = recognizer.gallery.names
+    for name in ("true boxes", "the detector's"):
+        right, total, errors, wrong_totals = 0, 0, 0, []
+        for path, truth in photos.items():
+            boxes = [box for box, _ in truth]
+            facings: list[Facing] = recognizer.predict_shelf(
+                path, boxes=boxes if name == "true boxes" else None
+            ).facings
+            facings.sort(key=lambda facing: -(facing.confidence or 0))
+            for facing, taken in zip(facings, match_boxes([facing.box for facing in facings], boxes), strict=True):
+                right += taken >= 0 and facing.prediction.matches[0].product_id == truth[taken][1]
+            true_counts = Counter(product for _, product in truth if product in known)
+            counts = Counter(f.prediction.matches[0].product_id for f in facings if f.prediction.is_named)
+            errors += sum(abs(counts[product] - count) for product, count in true_counts.items())
+            total += true_counts.total()
+            wrong_totals.append(abs(len(facings) - len(truth)) / len(truth))
+        pairs = sum(len({product for _, product in truth if product in known}) for truth in photos.values())
+        rows.append([name, 100 * right / total, f"{errors / pairs:.2f}", 100 * float(np.mean(wrong_totals))])
+    return rows
+
+
+@torch.no_grad()
+def peer_scores(name: str, photos: Photos) -> DetectionScores:
+    """Any of its classes counts as a product."""
+    processor = transformers.AutoImageProcessor.from_pretrained(name)
+    model, scores = transformers.AutoModelForObjectDetection.from_pretrained(name).eval(), DetectionScores()
+    for path, truth in photos.items():
+        image = decode(path)
+        output = model(**processor(image, return_tensors="pt"))
+        (found,) = processor.post_process_object_detection(output, 0.01, [image.size[::-1]])
+        kept = nms(found["boxes"], found["scores"], 0.5)
+        scores.add(
+            list(zip(found["boxes"][kept].tolist(), found["scores"][kept].tolist(), strict=True)), [b for b, _ in truth]
+        )
+    return scores
+
+
+def main() -> None:
+    parser = Parser(__doc__)
+    parser.add_argument(
+        "--boxes", type=Path, nargs="+", required=True, help="the peer's confidence comes from the first"
+    )
+    parser.add_argument("--split", default="test")
+    parser.add_argument("--detector", type=Path)
+    parser.add_argument("--index", type=Path)
+    parser.add_argument("--peer", metavar="NAME")
+    args = parser.parse_args()
+    if args.index:
+        rows = naming_rows(Recognizer(args.index, detector=args.detector), read_photos(args.boxes[0], [args.split]))
+        print(
+            table(
+                [
+                    "boxes",
+                    "catalog boxes found and named",
+                    "error in a product's facings",
+                    "error in a photo's boxes, %",
+                ],
+                rows,
+            )
+        )
+    if args.peer:
+        choice = peer_scores(args.peer, read_photos(args.boxes[0], ["train", "val"]))
+        confidence = max(np.linspace(0.05, 0.95, 19).tolist(), key=lambda value: choice.figures(value)["F1"])
+        figures = {
+            str(path): peer_scores(args.peer, read_photos(path, [args.split])).figures(confidence)
+            for path in args.boxes
+        }
+        header = [f"{args.peer}, at confidence {confidence:.2f}", "AP50", "AP", "precision", "recall", "F1"]
+        print(table(header, [[name, *own.values()] for name, own in figures.items()]))
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,118 @@
+"""Image URLs, against a server of our own on loopback. Other addresses are only ever given to the check."""
+
+import io
+import socket
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from kit import (
+    pattern,
+    write_csv,
+)
+
+from cat2real import Recognizer
+from cat2real.data import fetching
+from cat2real.data.catalog import read_catalog
+from cat2real.data.reading import Reading
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        plans = self.server.plans.get(self.path, [(404, {}, b"")])
+        status, headers, content = plans.pop(0) if len(plans) > 1 else plans[0]
+        if "ETag" in headers and self.headers["If-None-Match"] == headers["ETag"]:
+            status, content = 304, b""
+        self.server.served.append((self.path, status, time.monotonic()))
+        self.send_response(status)
+        for name, value in headers.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(content)
+
+    def log_message(self, *_):
+        pass
+
+
+def image(seed):
+    pattern(seed).save(file := io.BytesIO(), "PNG")
+    return 200, {"ETag": f'"{seed}"'}, file.getvalue()
+
+
+@pytest.fixture
+def server(monkeypatch, tmp_path):
+    monkeypatch.setenv("CAT2REAL_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(fetching, "FIRST_PAUSE", 0)
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as http:
+        http.plans, http.served, http.url = (
+            {f"/{i}": [image(i)] for i in range(12)},
+            [],
+            f"http://127.0.0.1:{http.server_port}",
+        )
+        threading.Thread(target=http.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True).start()
+        yield http
+        http.shutdown()
+
+
+def problem(folder, url, allowed=("127.0.0.1",)):
+    write_csv(folder / "catalog.csv", [["product_id", "image"], [1, url]])
+    return read_catalog(folder, Reading(allow_host=allowed)).images[0].problem
+
+
+def test_later_nights_fetch_only_what_has_changed(server, shop):
+    shop.edit(lambda rows: [row | {"image": f"{server.url}/{i}"} for i, row in enumerate(rows)])
+    assert "embedded" not in shop.index("--allow-host", "127.0.0.1")  # the same images as from the files
+    server.served.clear()
+    server.plans |= {"/0": [image(99)], "/2": [(500, {}, b"")], "/4": [(200, {}, b"<html>Sorry</html>")]}
+    assert shop.index() == {"products": 6, "images": 12, "images changed": 1, "embedded": 1}
+    assert sorted(status for _, status, _ in server.served) == [200, 200, *[304] * 9, 500, 500, 500]
+    found = Recognizer(shop.file).predict([pattern(99), pattern(2), pattern(4)])
+    assert [p.matches[0][::2][:2] for p in found] == [(f"p{p}", pytest.approx(1)) for p in range(3)]
+
+
+def test_retry_after_is_honoured(server, tmp_path):
+    server.plans["/0"] = [(429, {"Retry-After": "1"}, b""), image(0)]
+    assert not problem(tmp_path, f"{server.url}/0")
+    (*_, first), (*_, second) = server.served
+    assert second - first >= 1
+
+
+def test_what_is_too_large_or_never_ends_is_given_up(server, tmp_path, monkeypatch):
+    monkeypatch.setattr(fetching, "MAX_BYTES", 50)
+    server.plans |= {"/loop": [(302, {"Location": "/loop"}, b"")], "/later": [(503, {"Retry-After": "9999"}, b"")]}
+    for path, cause in (("/0", "over the limit"), ("/loop", "redirects"), ("/later", "503"), ("/gone", "404")):
+        assert cause in problem(tmp_path, server.url + path)
+
+
+def test_a_silent_server_times_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(fetching, "SILENCE", 0.05)
+    monkeypatch.setattr(fetching, "FIRST_PAUSE", 0)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        assert "timed out" in problem(tmp_path, f"http://127.0.0.1:{silent.getsockname()[1]}/a.jpg")
+
+
+def test_loopback_needs_its_name_allowed_also_after_a_redirect(server, tmp_path):
+    assert "--allow-host 127.0.0.1" in problem(tmp_path, f"{server.url}/0", allowed=()) and not server.served
+    for target, cause in (
+        (f"http://localhost:{server.server_port}/0", "--allow-host localhost"),
+        ("file:///a.png", "only http"),
+    ):
+        server.plans["/away"] = [(302, {"Location": target}, b"")]
+        assert cause in problem(tmp_path, f"{server.url}/away")
+    assert {path for path, *_ in server.served} == {"/away"}
+
+
+def test_a_name_that_changes_its_address_is_caught_on_connecting(server, tmp_path, monkeypatch):
+    verdicts = iter([True, False])  # public when it is looked up, and not when it is connected to
+    monkeypatch.setattr(fetching, "is_public", lambda _: next(verdicts))
+    assert "--allow-host" in problem(tmp_path, f"{server.url}/0", allowed=()) and not server.served
+
+
+def test_which_addresses_are_public():
+    private = (
+        "127.0.0.2 10.0.0.1 172.16.0.1 192.168.1.1 169.254.1.1 100.64.0.1 0.0.0.0 224.0.0.1 :: ::1 fe80::1%1 fd00::1"
+    )
+    disguised = "::ffff:10.0.0.1 ::10.0.0.1 64:ff9b::a00:1 2002:a00:1::"
+    assert not any(map(fetching.is_public, f"{private} {disguised}".split()))
+    assert all(map(fetching.is_public, ["93.184.216.34", "2606:2800:220:1::1", "::ffff:93.184.216.34"]))

@@ -1,0 +1,118 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+from kit import (
+    call,
+    make_data,
+    pattern,
+)
+from PIL import Image
+
+from cat2real import Recognizer, UserError
+from cat2real.recognition.rule import fit_rule
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_rule_keeps_its_precision_on_fresh_cases(seed):
+    rng = np.random.default_rng(seed)
+
+    def cases(count, share_right):
+        right = rng.random(count) < share_right
+        return np.column_stack([rng.normal(0.6 + 0.15 * right, 0.08), rng.normal(0.04 + 0.06 * right, 0.03), right])
+
+    rule, _, coverage = fit_rule(cases(2000, 0.85), cases(2000, 0), 0.95, 0.3)
+    present, missing = cases(14_000, 0.85), cases(6000, 0)
+    fresh = np.concatenate([present, missing])
+    assert fresh[rule.accepts(fresh[:, 0], fresh[:, 1]), 2].mean() == pytest.approx(0.95, abs=0.012)
+    assert rule.accepts(present[:, 0], present[:, 1]).mean() == pytest.approx(coverage, abs=0.03)
+
+
+def test_calibration_charges_for_the_noise_in_its_count_of_errors():
+    cases = [(0.9, 0.1, True)] * 96 + [(0.9, 0.1, False)] * 4  # 96 / (100 + √4 + 1) = 0.932
+    assert fit_rule(cases, [], 0.93, 0)[1] == pytest.approx(0.96)
+    with pytest.raises(UserError, match="the most is 0.932"):
+        fit_rule(cases, [], 0.94, 0)
+
+
+def noise(seed):
+    return np.random.default_rng(seed).integers(0, 256, (32, 32, 3), np.uint8)
+
+
+def test_without_calibration_nothing_is_ok(shop):
+    assert {p.status for p in Recognizer(shop.file).predict([pattern(0), noise(0)])} == {"guess"}
+    with pytest.raises(UserError, match="12 crops cannot support.*at least 19"):
+        call("recognize", "calibrate", "--index", shop.file, "--data", shop.data)
+
+
+def test_a_calibrated_index_rejects_strangers_and_noise(shop):
+    shop.calibrate()
+    assert "coverage 100.0%" in shop.capsys.readouterr().out
+    found = Recognizer(shop.file).predict([pattern(0, 12), pattern(77), *map(noise, range(20))])
+    assert [prediction.status for prediction in found] == ["ok"] + ["unknown"] * 21
+
+
+def test_a_wide_gap_does_not_vouch_for_a_low_score():
+    rng = np.random.default_rng(0)
+    right, wrong = (
+        np.column_stack([rng.uniform(0.7, 0.9, 99), rng.uniform(low, low + 0.1, 99), [low > 0] * 99])
+        for low in (0.2, 0)
+    )
+    rule = fit_rule(right, wrong, 0.95, 0.2)[0]
+    assert rule.accepts(0.75, 0.3) and not rule.accepts(0.4, 0.4)
+
+
+def test_index_calibrates_by_itself_and_again_when_outgrown(shop, tmp_path):
+    for products in (6, 8):
+        shop.data = make_data(tmp_path / f"{products}", products, ["test"] * 10 + ["val"] * 6)
+        shop.index()
+        assert f"calibrated on {6 * products} validation crops" in shop.messages
+        assert shop.predict(f"p{products - 1}-0")[0]["status"] == "ok"
+        shop.index()
+        assert "calibrated" not in shop.messages
+
+
+def test_an_outgrown_rule_vouches_for_nothing(shop, tmp_path):
+    shop.calibrate()
+    shutil.rmtree(shop.folder / "more")
+    shop.data = make_data(tmp_path / "larger", 8)
+    shop.index()
+    assert shop.predict("p7-8")[0]["status"] == "guess" and "outgrown" in shop.messages
+
+
+def test_an_assortment_accepts_no_more_than_the_whole_catalog(shop):
+    shop.calibrate()
+    recognizer, crops = Recognizer(shop.file), [pattern(2 * p, 12, p) for p in range(6)]
+    for only in (["p2"], ["p2", "p4"]):
+        statuses = [prediction.status for prediction in recognizer.predict(crops, only=only)]
+        assert statuses == ["ok" if f"p{p}" in only else "unknown" for p in range(6)]
+
+
+def test_an_assortment_settles_a_shared_packshot(shop):
+    shop.edit(lambda rows: [*rows, dict(rows[0], product_id="twin")])
+    shop.index()
+    shop.calibrate()
+    whole, narrowed = (Recognizer(shop.file).predict([pattern(0)], only=only)[0] for only in (None, ["twin", "p1"]))
+    assert (whole.status, narrowed.status, narrowed.matches[0].product_id) == ("ambiguous", "ok", "twin")
+
+
+def test_copies_of_training_photos_do_not_set_the_threshold(shop, tmp_path):
+    more = make_data(tmp_path / "more", splits=["val"] * 16)  # the first six of each product were trained on
+    for path in (more / "images").glob("p?-[0-5].png"):
+        Image.open(path).resize((64, 64), Image.Resampling.LANCZOS).save(path, "JPEG", quality=95)
+    call("recognize", "calibrate", "--index", shop.file, "--data", more)
+    assert "leaving out 30 crops" in shop.capsys.readouterr().err
+
+
+def test_evaluate_scores_what_is_deployed(shop, tmp_path):
+    shop.calibrate()
+    pattern(77).save(shop.data / "images/p0-8.png")  # is rejected
+    pattern(4, 12).save(shop.data / "images/p1-8.png")  # is taken for p2
+    call("evaluate", "--index", shop.file, "--json", tmp_path / "e.json", "--report", tmp_path / "e.html")
+    figures = json.loads((tmp_path / "e.json").read_text())
+    assert figures["statuses"] == {"ok": 11, "unknown": 1}
+    assert (figures["precision"], figures["coverage"]) == pytest.approx((1000 / 11, 1100 / 12))
+    assert (figures["per_product"]["p2"]["precision"], figures["per_product"]["p0"]["coverage"]) == pytest.approx(
+        (200 / 3, 50)
+    )

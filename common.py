@@ -215,7 +215,7 @@ class Encoder(nn.Module):
         return torch.cat([self(inputs[start : start + 32]).cpu() for start in range(0, len(inputs), 32)])
 
 
-Embed = Callable[[Sequence[Picture]], Tensor]
+Embed = Callable[[Sequence[Any]], Tensor]  # from pictures to their vectors
 
 
 def freeze_lower_half(encoder: Encoder, train_blocks: int | None = None) -> None:
@@ -361,7 +361,7 @@ def warmup_cosine(step: int, steps: int, warmup: float) -> float:
     return (1 + math.cos(math.pi * (step - rising) / max(1, steps - rising))) / 2
 
 
-def make_optimizer(encoder: Encoder, recipe: Recipe) -> torch.optim.Optimizer:
+def make_optimizer(encoder: Any, recipe: Recipe) -> torch.optim.Optimizer:
     rates = learning_rates(encoder.head, encoder.blocks, recipe.base_rate, recipe.effective_batch, recipe.layer_decay)
     groups = [
         {"params": [p], "lr": rates[p], "weight_decay": recipe.weight_decay if p.ndim == 2 else 0.0}
@@ -462,7 +462,7 @@ def plain_backward(triplets: Sequence[Triplet], encode: Any, losses: Any, recipe
 
 
 def train(
-    encoder: Encoder,
+    encoder: nn.Module,
     data: Dataset,
     recipe: Recipe,
     stage: int,
@@ -477,8 +477,9 @@ def train(
 ) -> Iterator[Update]:
     """Train, and yield after each update."""
     size, weights = recipe.effective_batch, [p for p in encoder.parameters() if p.requires_grad]
-    for p in weights:
-        p.grad = torch.zeros_like(p)  # an update in which every triplet meets the margin is still an update
+    gradients = [torch.zeros_like(p) for p in weights]  # an update with no active triplet is still an update
+    for p, gradient in zip(weights, gradients, strict=True):
+        p.grad = gradient
     per_epoch = math.ceil(len(sample(np.random.default_rng(0)).queries) / size)
     steps = per_epoch * recipe.epochs
     optimizer = optimizer or make_optimizer(encoder, recipe)
@@ -492,8 +493,8 @@ def train(
         triplets = make_triplets(data, choose(batch) if choose else batch, recipe, stage, step)
 
         loss = backward(triplets, encode or encoder, losses, recipe)  # forward, Eq. 2, backward
-        for p in weights:
-            p.grad /= size  # from the sum to the mean
+        for gradient in gradients:
+            gradient /= size  # from the sum to the mean
         norm = nn.utils.clip_grad_norm_(weights, recipe.clip)
         optimizer.step()
         optimizer.zero_grad(set_to_none=False)

@@ -27,7 +27,7 @@ common.freeze_lower_half(encoder)
 
 
 def show(name: str, caption: str, inputs: list[common.Input]) -> None:
-    strip = Image.fromarray(np.hstack([common.render(item, 160) for item in inputs]))
+    strip = Image.fromarray(np.hstack([np.array(common.render(item, 160)) for item in inputs]))
     strip.save(f"{name}.png")
     print(f"{name}.png: {caption}")
     getattr(builtins, "display", id)(strip)  # Jupyter provides `display`

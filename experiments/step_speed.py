@@ -62,7 +62,7 @@ class Side:
         return self.updates(step.encoder, step.embed_for_step, **options)
 
     def take(self, kind: str, turn: int) -> list[float]:
-        """The timed steps are spread over the first epoch; "train" really trains up to one. Ours give the active share."""
+        """The timed steps are spread over the first epoch; "train" trains up to one. Ours give the active share."""
         i = max(0, int((turn - 0.5) / STEPS * -(-len(self.draw.queries) // self.recipe.effective_batch)))
         if kind == "train":
             while self.done < i:

@@ -89,7 +89,7 @@ def detect(flags: Flags) -> None:
 
 def read_truth(flags: Flags) -> dict[str, list[Box]]:
     """By each photo's real path."""
-    truth = defaultdict(list)
+    truth: dict[str, list[Box]] = defaultdict(list)
     for picture, _, values, _ in read_boxes(flags.truth, None, reading_of(flags)):
         if flags.split in (None, SPLITS.get(values.get("split", "").casefold())):
             if picture.problem:

@@ -74,8 +74,9 @@ def of_models(flags: Flags, score: Callable[..., Any]) -> tuple[list[Scored], Re
     main, others = score_model(str(flags.ckpt or flags.backbone), model, data, flags.split, score, *speed), []
     for name in flags.compare:
         is_own_backbone = name == model.record.get("settings", {}).get("backbone")  # it sees the same pixels
-        size, trim = (model.encoder.size, model.encoder.trim) if is_own_backbone else (None, "plain")
-        others.append(score_model(name, load_model(name, size, flags.device, trim), data, flags.split, score, *speed))
+        size = model.encoder.size if is_own_backbone else None
+        other = load_model(name, size, flags.device, model.encoder.trim if is_own_backbone else "plain")
+        others.append(score_model(name, other, data, flags.split, score, *speed))
     return [*others, main], reading
 
 
@@ -110,9 +111,9 @@ def describe(figures: dict[str, Any], brief: bool) -> str:
 
 def long_table(figures: dict[str, Any]) -> str:
     if "per_product" in figures:
-        keys, header, rows = ("precision", "coverage"), "products", figures["per_product"]
+        keys, header, rows = ["precision", "coverage"], "products", figures["per_product"]
     else:
-        keys, header, rows = (), figures["macro_over"], figures["per_category"]
+        keys, header, rows = [], figures["macro_over"], figures["per_category"]
     cells = (
         [name, *("" if row[key] is None else row[key] for key in ("queries", "top1", "top5", *keys))]
         for name, row in rows.items()

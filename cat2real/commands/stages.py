@@ -65,8 +65,8 @@ def open_stage(stage: int, doc: str | None, method: ModuleType, argv: list[str] 
 def read_model(flags: Flags) -> Model:
     """The checkpoint of --ckpt, or else the pretrained backbone."""
     if not flags.ckpt:
-        chosen = {"backbone": DEFAULT_BACKBONE, "size": None} | PRESETS.get(flags.preset, {}) | vars(flags)
-        model = load_model(chosen["backbone"], chosen["size"], flags.device)
+        chosen: Record = {"backbone": DEFAULT_BACKBONE} | PRESETS.get(flags.preset, {}) | vars(flags)
+        model = load_model(chosen["backbone"], chosen.get("size"), flags.device)
         if model.record:
             raise UserError(f"{chosen['backbone']} is a checkpoint: give it with --ckpt")
         return model

@@ -1,6 +1,7 @@
 """Boxes from any source: a table, or the files of labelling tools. All end in pixels of the upright photo."""
 
 import json
+import os
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
@@ -32,7 +33,7 @@ def read_boxes(path: Path, root: Path | None = None, reading: Reading = PLAINLY,
         raise UserError(
             f"{path} is damaged, or is not COCO, YOLO, Pascal VOC or Label Studio ({error!r:.200})"
         ) from None
-    return list(place_marks(marks, root or (path if path.is_dir() else path.parent), path))
+    return list(place_marks(marks, Path(os.path.abspath(root or (path if path.is_dir() else path.parent))), path))
 
 
 def read_marks(path: Path, code_page: str | None) -> Iterable[Mark]:
@@ -55,9 +56,7 @@ def place_marks(marks: Sequence[Mark], root: Path, source: Path) -> Iterator[Nam
             picture = picture._replace(box=upright_box(mark, header_of(picture.path)))
         except BadImage as error:
             picture = picture._replace(problem=str(error))
-        name = (
-            Path(picture.path).relative_to(root).as_posix() if Path(picture.path).is_relative_to(root) else picture.path
-        )
+        name = picture.path.removeprefix(f"{root}{os.sep}")
         yield Named(picture, name, {"product_id": product} | ({"split": mark.split} if mark.split else {}), {})
 
 
@@ -70,9 +69,8 @@ def upright_box(mark: Mark, header: Header) -> Box:
     shape = width / height / (header.size[0] / header.size[1])
     if abs(shape - 1) > 0.02:
         if header.orientation < 5 or abs(width / height / (header.size[1] / header.size[0]) - 1) > 0.02:
-            raise BadImage(
-                f"the boxes were drawn on {width:g}x{height:g} pixels, and the photo is {header.size[0]}x{header.size[1]}"
-            )
+            actual = "x".join(map(str, header.size))
+            raise BadImage(f"the boxes were drawn on {width:g}x{height:g} pixels, and the photo is {actual}")
         x1, y1, x2, y2 = y1, x1, y2, x2
         if header.orientation in (6, 7):
             x1, x2 = 1 - x2, 1 - x1
@@ -86,6 +84,8 @@ class PhotoFinder:
 
     def __init__(self, root: Path, source: Path) -> None:
         self.root, self.source = root, source
+        usual = (root / "images", root.parent / "images", root.parent / "JPEGImages")
+        self.image_folders = [folder for folder in usual if folder.is_dir()]
         self.found: dict[str, str] = {}
         self.by_name: dict[str, list[Path]] = {}
 
@@ -98,18 +98,11 @@ class PhotoFinder:
         if name.startswith("/data/") or "://" in name:  # Label Studio's addresses
             address = urlsplit(name)
             name = parse_qs(address.query).get("d", [unquote(address.path)])[0]
-        beside = [
-            self.root,
-            self.root / "images",
-            self.root.parent,
-            self.root.parent / "JPEGImages",
-            self.root.parent / "images",
-        ]
-        for folder in beside:
+        for folder in (self.root, self.root.parent, *self.image_folders):
             if Path(path := locate(folder, name)).is_file():
                 return path
         if not self.by_name:
-            for file in image_files(self.root):
+            for file in sorted({file for folder in (self.root, *self.image_folders) for file in image_files(folder)}):
                 for key in {file.name, file.stem}:
                     self.by_name.setdefault(unicodedata.normalize("NFC", key), []).append(file)
         last = unicodedata.normalize("NFC", re.split(r"[\\/]", name)[-1])

@@ -46,7 +46,7 @@ def label_studio_marks(content: Any) -> Iterator[Mark]:
     """Percentages, and a clockwise rotation about the top left corner. A task's last annotation counts."""
     for task in content if isinstance(content, list) else [content]:
         data = task.get("data", task)
-        photo = data.get("image") or next(value for value in data.values() if isinstance(value, str))
+        photo = data.get("image") or [value for value in data.values() if isinstance(value, str)][0]
         if "data" in task:
             done = [a for a in task.get("annotations", []) if not a.get("was_cancelled")]
             results = done[-1]["result"] if done else []

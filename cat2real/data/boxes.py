@@ -171,6 +171,6 @@ def refuse_sizes_as_corners(pictures: list[Picture], path: Path) -> None:
     reversed_at = [line for line, (x1, y1, x2, y2) in boxes if x2 < x1 or y2 < y1]
     if len(reversed_at) > max(1, len(boxes) / 5):
         raise UserError(
-            f"{path}, row {reversed_at[0]}: {len(reversed_at)} of {len(boxes)} boxes have their corners reversed, or end "
-            "with a width and height. If it is the latter, call the columns x, y, w and h"
+            f"{path}, row {reversed_at[0]}: {len(reversed_at)} of {len(boxes)} boxes have their corners reversed, "
+            "or end with a width and height. If it is the latter, call the columns x, y, w and h"
         )

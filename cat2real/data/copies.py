@@ -15,7 +15,7 @@ from cat2real.data.pictures import Picture
 SIDE, COLOUR_SIDE = 16, 4
 LENGTH = SIDE**2 + 2 * COLOUR_SIDE**2
 DECODED_AT = 128  # pixels; a coarser JPEG decode would blur across the cells
-MEAN_DIFFERENCE, LARGEST_DIFFERENCE, COLOUR_DIFFERENCE = 2.0, 14, 6  # levels
+MEAN_DIFFERENCE, LARGEST_DIFFERENCE, COLOUR_DIFFERENCE = 2.0, 14, 12  # levels
 CONTRAST = 12  # a photo must vary this many times as much as it differs from its copy
 
 

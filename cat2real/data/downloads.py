@@ -42,9 +42,8 @@ def with_local_copies(pictures: list[Picture], allowed: Sequence[str] | None, re
         results = dict(zip(urls, progress(outcomes, "downloading", "image", total=len(urls)), strict=True))
     kinds = list(results.values())
     failed = {url: result for url, result in results.items() if result not in ("downloaded", "unchanged")}
-    note(
-        f"image URLs: {kinds.count('downloaded')} downloaded, {kinds.count('unchanged')} unchanged, {len(failed)} failed"
-    )
+    downloaded, unchanged = kinds.count("downloaded"), kinds.count("unchanged")
+    note(f"image URLs: {downloaded} downloaded, {unchanged} unchanged, {len(failed)} failed")
     for url in [url for url in failed if local_copy(url).exists()]:
         note(f"{url}: {failed.pop(url)}; its earlier copy is used")
     return [
@@ -60,7 +59,7 @@ def with_local_copies(pictures: list[Picture], allowed: Sequence[str] | None, re
 def update_copy(fetcher: Any, url: str, refresh: bool) -> str:
     """ "downloaded", "unchanged", or what went wrong. An error page never takes the place of an image."""
     path = local_copy(url)
-    record, known = path.with_suffix(".json"), {}
+    record, known = path.with_suffix(".json"), dict[str, Any]()
     with suppress(OSError, ValueError):
         known = json.loads(record.read_text()) if path.exists() else {}
     if not refresh and time.time() - known.get("checked", 0) < FRESH_FOR:

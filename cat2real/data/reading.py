@@ -1,6 +1,7 @@
 """What the user has told us about their files, and bytes to text."""
 
 import codecs
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from cat2real.feedback import note
 
 MAX_BYTES = 500_000_000
 ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252", "cp1250", "cp1251"]
+ODDS: dict[str | None, float] = {"Windows-1250": 0.75}  # a few Western accents fit it as well as Windows-1252
 
 
 class Reading(NamedTuple):
@@ -35,11 +37,21 @@ def check_size(path: Path) -> None:
         raise UserError(f"{path} is over the limit of {MAX_BYTES // 10**6} MB: export it with fewer columns")
 
 
+def guess_encoding(raw: bytes) -> str:
+    """chardet knows prose. A table's numbers and repeated paths mislead it, so it is shown each word once."""
+    if not raw.isascii() and b"\0" not in raw:  # UTF-16 has no words to be found byte by byte
+        words = list(dict.fromkeys(re.findall(rb"[A-Za-z\x80-\xff]+", raw)))
+        other_alphabet = [word for word in words if len(word) > 2 and min(word) > 127]
+        raw = b" ".join(words + 8 * other_alphabet)
+    guesses = chardet.detect_all(raw, ignore_threshold=True, max_bytes=len(raw) or 1, include_encodings=ENCODINGS)
+    return max(guesses, key=lambda guess: guess["confidence"] * ODDS.get(guess["encoding"], 1))["encoding"] or "utf-8"
+
+
 def read_text(path: Path, code_page: str | None = None) -> str:
     """`code_page` is for a file that is not Unicode, so it never spoils one beside it that is."""
     check_size(path)
     raw = path.read_bytes()
-    found = chardet.detect(raw, max_bytes=len(raw) or 1, include_encodings=ENCODINGS)["encoding"] or "utf-8"
+    found = guess_encoding(raw)
     is_older = codecs.lookup(found).name.startswith("cp")
     encoding = code_page if code_page and is_older else found
     try:

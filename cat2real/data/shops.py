@@ -14,7 +14,7 @@ SIGNS = {
     "a WooCommerce export": [{"type", "sku", "images"}],
     "a Google Merchant feed": [{"id", "imagelink"}],
 }
-COLUMNS = {
+COLUMNS: dict[str, dict[str, tuple[str, ...]]] = {
     "a Shopify export": {
         "product_id": ("variantsku", "sku", "variantbarcode", "barcode", "handle", "urlhandle"),
         "image": ("imagesrc", "productimageurl"),

@@ -66,8 +66,9 @@ def open_table(
     header = max(lines, key=lambda cells: sum(map(bool, cells)), default=[])
     names = our_names(header, reading.columns)
     missing = [name for name in required if name not in names and not candidates(name, header, names)] or required
+    found = ", ".join(filter(None, header))[:2000] or "none"
     raise UserError(
-        f"{path} has no column {' or '.join(missing)}. Columns found: {', '.join(filter(None, header))[:2000] or 'none'}. "
+        f"{path} has no column {' or '.join(missing)}. Columns found: {found}. "
         f"Rename yours, or map it with --columns {missing[0]}=YOURS"
     )
 
@@ -109,7 +110,8 @@ def with_usual_names(table: Table, required: Sequence[str], optional: Sequence[s
         if len(fits) > 1 and name in required:
             found = [table.header[i] for i in fits]
             raise UserError(
-                f"{table.path}: {name} could be the column {' or '.join(found)}. Choose with --columns {name}={found[0]}"
+                f"{table.path}: {name} could be the column {' or '.join(found)}. "
+                f"Choose with --columns {name}={found[0]}"
             )
         if len(fits) == 1:
             names[fits[0]] = name

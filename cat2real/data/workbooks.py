@@ -21,7 +21,7 @@ def worksheets(path: Path) -> list[Callable[[], Iterator[list[str]]]]:
         if zipfile.is_zipfile(path):
             check_unpacked_size(path)
         workbook = CalamineWorkbook.from_path(path)
-        sheets = [workbook.get_sheet_by_name(name) for name in workbook.sheet_names]
+        sheets = [workbook.get_sheet_by_name(name, load_merged_cells=False) for name in workbook.sheet_names]
     except UserError:
         raise
     except PasswordError:
@@ -64,7 +64,7 @@ def worksheet_rows(sheet: Any) -> Iterator[list[str]]:
 
 
 def cell_text(cell: object) -> str:
-    """A barcode stored as a number is written whole. Past 15 digits a workbook has lost some, and that stays visible."""
+    """A barcode stored as a number is written whole. Past 15 digits some are lost, and that stays visible."""
     if isinstance(cell, float | int) and not isinstance(cell, bool) and cell == int(cell):
         return str(int(cell)) if abs(cell) < 1e15 else f"{cell:E}"
     return str(cell).strip()

@@ -9,7 +9,9 @@ import numpy as np
 
 def as_hits(top1: np.ndarray, top5: np.ndarray) -> np.ndarray:
     """One record for each crop: whether its product came first, and whether it was among the first five."""
-    return np.rec.fromarrays([top1, top5], names=["top1", "top5"]).view(np.ndarray)
+    hits = np.empty(len(top1), [("top1", bool), ("top5", bool)])
+    hits["top1"], hits["top5"] = top1, top5
+    return hits
 
 
 def hits_of(ranked: np.ndarray, labels: np.ndarray) -> np.ndarray:

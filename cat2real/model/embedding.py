@@ -58,7 +58,7 @@ class Embedder:
         """The finished vectors of unaugmented images."""
         order = list(range(len(sources)))  # photo by photo, so that each is decoded once
         order.sort(key=lambda i: source.path if isinstance(source := sources[i], Picture) and source.box else "")
-        vectors, errors = torch.empty(0), {}
+        vectors, errors = torch.empty(0), dict[int, str]()
         chunks = self.lower(self.request(sources[i]) for i in progress(order, label, "image"))
         for rows, (hidden, problems) in zip(batches(order, self.halves.chunk), chunks, strict=True):
             with torch.no_grad():
@@ -73,8 +73,8 @@ class Embedder:
         return Embedded(vectors, errors)
 
     def request(self, source: Source) -> Request:
-        is_inspected = isinstance(source, Picture) and source.digest
-        return Request(partial(self.load, source), name=source if is_inspected else None)
+        inspected = source if isinstance(source, Picture) and source.digest else None
+        return Request(partial(self.load, source), name=inspected)
 
     def load(self, source: Source) -> Image.Image:
         """Boxes are kept once cut out, or shuffling would decode a shelf photo for each of them."""
@@ -95,13 +95,13 @@ class Embedder:
             known = [i for i, item in enumerate(chunk) if item.hidden is not None]
             parts = [self.compute([chunk[i] for i in new])] if new else []
             if known:
-                parts.append(torch.from_numpy(np.stack([chunk[i].hidden for i in known])).to(self.encoder.device))
+                parts.append(torch.from_numpy(np.array([chunk[i].hidden for i in known])).to(self.encoder.device))
             hidden = parts[0] if len(parts) == 1 else torch.cat(parts)[np.argsort(new + known)]
             yield hidden, [item.error for item in chunk]
 
     @torch.no_grad()
     def compute(self, items: list[Fetched]) -> Tensor:
-        hidden = self.halves.lower(torch.from_numpy(np.stack([item.pixels for item in items])))
+        hidden = self.halves.lower(torch.from_numpy(np.array([item.pixels for item in items])))
         if self.cache and not self.cache.is_full and any(item.key for item in items):
             for item, row in zip(items, hidden.cpu().numpy(), strict=True):
                 if item.key and self.cache.put(item.key, row) and item.request.name:

@@ -131,4 +131,4 @@ def read_index(path: Path) -> tuple[Facts, list[Entry], np.ndarray]:
 
 def data_of(facts: Facts) -> Path:
     """What --data was in the last sync."""
-    return Path(facts.get("data", facts["root"]))
+    return Path(facts.get("data") or facts["root"])

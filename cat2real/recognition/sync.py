@@ -89,7 +89,7 @@ def sync(
 def vectors_mark(facts: Facts, model: Facts, is_new_model: bool) -> str:
     """What a model's vectors are filed under: its fingerprint, unless another configuration has had that too."""
     if not is_new_model:
-        return facts.get("mark", model["fingerprint"])
+        return facts.get("mark") or model["fingerprint"]
     is_taken = facts["model"]["fingerprint"] == model["fingerprint"]
     return f"{model['fingerprint']} {facts['syncs']}" if is_taken else model["fingerprint"]
 
@@ -138,7 +138,7 @@ def vector_ids(db: sqlite3.Connection, mark: str) -> dict[str, int]:
 
 def embed_new(db: sqlite3.Connection, embedder: Embedder, mark: str, listed: list[Listed]) -> tuple[list[Listed], int]:
     """Store the vectors that the index lacks. Returns the list with any new problems, and the number embedded."""
-    stored, failed = vector_ids(db, mark), {}
+    stored, failed = vector_ids(db, mark), dict[str, str]()
     todo = {item.entry.content: item for item in listed if item.entry.content and item.entry.content not in stored}
     for is_packshot, items in groupby(
         progress(todo.values(), "embedding", "image"), lambda item: item.entry.kind == PACKSHOT

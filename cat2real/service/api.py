@@ -6,7 +6,7 @@ import re
 import threading
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from fastapi import APIRouter, File, Form, HTTPException, UploadFile
 from fastapi.concurrency import run_in_threadpool
@@ -143,7 +143,7 @@ def read_boxes(text: str, photos: int) -> Sequence[list[Box] | None]:
         raise HTTPException(
             422, "boxes must be JSON: [[x1, y1, x2, y2], ...], or one such list for each photo"
         ) from None
-    each = boxes if boxes and isinstance(boxes[0], list) else [boxes]
+    each: list[Any] = boxes if boxes and isinstance(boxes[0], list) else [boxes]
     if len(each) != photos:
         raise HTTPException(422, f"there are {photos} photos, and boxes for {len(each)}: give one list for each photo")
     if sum(map(len, each)) > MAX_BOXES:
@@ -185,13 +185,14 @@ def boxed_parts(recognizer: Recognizer, contents: list[bytes], boxes: Sequence[l
 
 def as_answer(names: list[str], part: Part, prediction: Prediction) -> Answer:
     matches = candidates(prediction)
+    best: dict[str, Any] = matches[0].model_dump() | {"gap": round(prediction.gap, 4)} if matches else {}
     return Answer(
         image=names[part.upload],
         image_index=part.upload,
         status=prediction.status,
         note=prediction.note,
         matches=matches,
-        **(matches[0].model_dump() | {"gap": round(prediction.gap, 4)} if matches else {}),
+        **best,
         **(part.place._asdict() if part.place else {}),
     )
 

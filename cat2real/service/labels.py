@@ -13,6 +13,10 @@ from cat2real.data.reviews import OPEN, REMOVED, SKIPPED, open_labels, review_fo
 from cat2real.data.writing import whole_file
 from cat2real.errors import UserError
 
+NEW_CROP = (
+    "INSERT INTO crops (photo, box, verdict, status, suggested, certainty, model, vector) VALUES (?,?,?,?,?,?,?,?)"
+)
+
 
 class Conflict(UserError):
     """Someone else has changed a crop meanwhile."""
@@ -63,8 +67,7 @@ def add_crop(db: sqlite3.Connection, photo: int, box: Box | None, suggestion: Su
     """A box that the photo has already is not added again."""
     if known := db.execute("SELECT id FROM crops WHERE photo = ? AND box = ?", [photo, box_text(box)]).fetchone():
         return known["id"]
-    query = "INSERT INTO crops (photo, box, status, suggested, certainty, model, vector) VALUES (?,?,?,?,?,?,?)"
-    return db.execute(query, [photo, box_text(box), *suggestion]).lastrowid or 0
+    return db.execute(NEW_CROP, [photo, box_text(box), OPEN, *suggestion]).lastrowid or 0
 
 
 def add_upload(
@@ -86,8 +89,7 @@ def add_upload(
 def draw_box(data: Path, reviewer: str, photo: int, box: Box, suggestion: Suggestion) -> int:
     with open_labels(data, write=True) as db:
         one(db, "SELECT id FROM photos WHERE id = ?", photo)
-        query = "INSERT INTO crops (photo, box, verdict, status, suggested, certainty, model, vector) VALUES (?,?,?,?,?,?,?,?)"
-        crop = db.execute(query, [photo, box_text(box), REMOVED, *suggestion]).lastrowid or 0
+        crop = db.execute(NEW_CROP, [photo, box_text(box), REMOVED, *suggestion]).lastrowid or 0
         apply_change(db, reviewer, {crop: 0}, {"verdict": OPEN})  # so that an undo removes it
         return crop
 

@@ -16,6 +16,8 @@ MARGIN = 48  # more on each side, which the camera's tilt may bring into view
 PACK_SIZES = 18, 190  # pixels; a pack's size is the square root of its box's area
 VISIBLE = 0.55  # a pack of which less is in view is not a facing
 
+Placed = tuple[int, Image.Image, tuple[float, float]]  # rows from the front, a pack, and its bottom left corner
+
 
 class Shelf(NamedTuple):
     image: Image.Image
@@ -66,10 +68,11 @@ class Bay:
 
     def fill_shelf(self, base: float, height: float, size: float, pack: Image.Image) -> None:
         """Runs of one product side by side, each with more of its kind behind it."""
-        rng, x, behind, front = self.rng, self.rng.uniform(-1, 0) * size, [], []
+        rng, x, behind, front = self.rng, self.rng.uniform(-1, 0) * size, list[Placed](), list[Placed]()
         rise = np.clip((base - self.eye) / self.image.height * self.depth, -0.02, 0.4) * size
         if rise > 1:
-            board = surface(rng, (self.image.width, int(min(height, 5 * rise))), tuple(c * 2 // 3 for c in self.paint))
+            red, green, blue = (level * 2 // 3 for level in self.paint)
+            board = surface(rng, (self.image.width, int(min(height, 5 * rise))), (red, green, blue))
             self.image.paste(board, (0, int(base) - board.height))
         while x < self.image.width:
             item = self.scaled(pack, size, height)
@@ -174,7 +177,6 @@ def tilted(image: Image.Image, boxes: np.ndarray, rng: Generator) -> tuple[Image
     """Seen a little from the side and askew. A box goes through the middles of its edges and towards its corners."""
     (xx, xy), (yx, yy) = np.eye(2) + rng.normal(0, [[0.05, 0.04], [0.05, 0.05]])
     warp = np.array([[xx, xy, 0], [yx, yy, 0], [*rng.normal(0, 0.12 / SIDE, 2), 1]])
-    shift = lambda by: np.array([[1, 0, by], [0, 1, by], [0, 0, 1]])  # noqa: E731
     to_source = shift(image.width / 2) @ warp @ shift(-SIDE / 2)
     to_source /= to_source[2, 2]
     view = image.transform(
@@ -185,6 +187,10 @@ def tilted(image: Image.Image, boxes: np.ndarray, rng: Generator) -> tuple[Image
     points = np.concatenate([points, np.ones((*points.shape[:2], 1))], axis=2) @ np.linalg.inv(to_source).T
     points = points[..., :2] / points[..., 2:]
     return view, np.concatenate([points.min(axis=1), points.max(axis=1)], axis=1)
+
+
+def shift(by: float) -> np.ndarray:
+    return np.array([[1, 0, by], [0, 1, by], [0, 0, 1]])
 
 
 def photographed(image: Image.Image, rng: Generator) -> Image.Image:

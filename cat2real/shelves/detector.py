@@ -55,9 +55,9 @@ class Detector:
         scale = min(largest, max(math.sqrt(FIRST_LOOK / (width * height)), SHORTER_SIDE / min(width, height)))
         boxes, scores = look(scale)
         sizes = box_area(boxes[scores > 0.8 * CONFIDENCE] * torch.tensor([width, height] * 2) * scale).sqrt()
-        if len(sizes) and not GOOD_SIZES[0] <= (typical := float(sizes.median())) <= GOOD_SIZES[1]:
-            if typical > PACK_SIZE or len(sizes) >= 20:  # a few specks are no reason to look closer
-                boxes, scores = look(scale * np.clip(PACK_SIZE / typical, 0.4, 3))
+        typical = float(sizes.median()) if len(sizes) else PACK_SIZE
+        if typical > GOOD_SIZES[1] or (typical < GOOD_SIZES[0] and len(sizes) >= 20):  # a few specks are no reason
+            boxes, scores = look(scale * np.clip(PACK_SIZE / typical, 0.4, 3))
         kept = scores >= (self.confidence if confidence is None else confidence)
         corners = (boxes[kept] * torch.tensor([width, height] * 2)).round().tolist()
         found = (Found(tuple(box), round(score, 4)) for box, score in zip(corners, scores[kept].tolist(), strict=True))

@@ -45,7 +45,7 @@ class Feeder:
         how = self.for_stand_ins if item.stand_in else None
         return self.method.augmented(self.embedder.load(item.picture), item, how)
 
-    def embed(self, pictures: Sequence[Picture], label: str | None = "embedding") -> Tensor:
+    def embed(self, pictures: Sequence[Any], label: str | None = "embedding") -> Tensor:
         """Unaugmented, with no gradient. Each process embeds a share, and all get the whole."""
         mine = processes.my_share(pictures)
         vectors, errors = self.embedder.embed(mine, label)

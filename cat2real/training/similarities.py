@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -39,8 +39,8 @@ def write_matrices(folder: Path, stage: int, tie: Tie, arrays: Arrays, selection
     views = catalog.primary[catalog.labels(selection.crops), None] + np.arange(scores.shape[1])
     catalog_rows = np.where(np.isinf(scores), np.int32(-1), table_rows.take(views, mode="clip"))
     query_rows = np.array([crop.row for crop in selection.crops], np.int32)
-    marks = dict(version=VERSION, fingerprint=tie.fingerprint, code=[tie.method, tie.encoder])
-    files = {
+    marks: dict[str, Any] = dict(version=VERSION, fingerprint=tie.fingerprint, code=[tie.method, tie.encoder])
+    files: dict[str, dict[str, Any]] = {
         "ps": dict(product_ids=catalog.ids, neighbors=neighbors, scores=neighbor_scores),
         "is": dict(query_rows=query_rows, catalog_rows=catalog_rows, scores=scores),
     }

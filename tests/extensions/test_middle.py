@@ -94,7 +94,7 @@ def test_it_is_saved_and_can_be_dropped_again(models, data, tmp_path, family):
     flags = ["--head", "attention+middle", "--epochs", 1, "--train-blocks", 0]
     call("stage1", *stage1_flags(models[family], data, tmp_path), *flags)
     saved = torch.load(tmp_path / "enc1.pt", weights_only=True)
-    assert saved["version"] == 2 and saved["middle"]["probes"].any()
+    assert saved["version"] == 3 and saved["middle"]["probes"].any()
     torch.testing.assert_close(load_checkpoint(tmp_path / "enc1.pt").encoder.pooling.state_dict(), saved["middle"])
     call("stage2", "--ckpt", tmp_path / "enc1.pt", "--head", "whole")
     assert load_checkpoint(tmp_path / "enc2.pt")[0](PIXELS).shape[1] < middle.WIDTH

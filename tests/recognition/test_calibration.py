@@ -68,9 +68,11 @@ def test_index_calibrates_by_itself_and_again_when_outgrown(shop, tmp_path):
         shop.data = make_data(tmp_path / f"{products}", products, ["test"] * 10 + ["val"] * 6)
         shop.index()
         assert f"calibrated on {6 * products} validation crops" in shop.messages
+        assert f"target {95 if products == 6 else 90}.0%" in shop.messages  # the last target is kept
         assert shop.predict(f"p{products - 1}-0")[0]["status"] == "ok"
         shop.index()
         assert "calibrated" not in shop.messages
+        call("recognize", "calibrate", "--index", shop.file, "--precision", 0.9)
 
 
 def test_an_outgrown_rule_vouches_for_nothing(shop, tmp_path):
@@ -90,9 +92,9 @@ def test_an_assortment_accepts_no_more_than_the_whole_catalog(shop):
 
 
 def test_an_assortment_settles_a_shared_packshot(shop):
+    shop.calibrate()
     shop.edit(lambda rows: [*rows, dict(rows[0], product_id="twin")])
     shop.index()
-    shop.calibrate()
     whole, narrowed = (Recognizer(shop.file).predict([pattern(0)], only=only)[0] for only in (None, ["twin", "p1"]))
     assert (whole.status, narrowed.status, narrowed.matches[0].product_id) == ("ambiguous", "ok", "twin")
 

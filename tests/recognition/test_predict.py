@@ -189,7 +189,8 @@ def test_json_lines_keep_ids_as_they_are_and_pycocotools_reads_coco(shop, boxes,
 
 def test_csv_on_standard_output_has_its_own_line_ends(shop):
     """On Windows, standard output would turn each \\n into \\r\\n once more."""
-    program = "import runpy, sys; sys.stdout.reconfigure(newline='\\r\\n'); runpy.run_path('recognize.py', run_name='__main__')"
+    program = "import runpy, sys; sys.stdout.reconfigure(newline='\\r\\n');"
+    program += "runpy.run_path('recognize.py', run_name='__main__')"
     flags = ["predict", "--index", shop.file, shop.data / "images/p0-8.png"]
     output = subprocess.run([sys.executable, "-c", program, *flags], cwd=ROOT, capture_output=True, check=True).stdout
     assert output.count(b"\r") == output.count(b"\r\n") == 2

@@ -121,8 +121,8 @@ def test_other_weights_under_the_same_name_are_refused(shop, trained):
         with pytest.raises(UserError, match="other weights"):
             action()
     assert shop.answers("p0-8", "--model", trained / "enc3.pt") == ["p0"] and "is a guess" not in shop.messages
-    assert shop.index("--rebuild")["embedded"] == 12
-    assert shop.answers("p0-8") == ["p0"] and "is a guess" in shop.messages
+    assert shop.index("--rebuild")["embedded"] == 12 and "calibrated on 12" in shop.messages
+    assert shop.answers("p0-8") == ["p0"]
     with pytest.raises(UserError, match="other weights or preprocessing"):
         shop.index("--size", 48)
 

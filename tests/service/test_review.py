@@ -31,7 +31,8 @@ def versions(group):
     return {crop["id"]: crop["version"] for crop in group["crops"]}
 
 
-def test_two_reviewers_get_other_crops_and_never_overwrite_each_other(serve):
+def test_two_reviewers_get_other_crops_and_never_overwrite_each_other(shop, serve):
+    shop.calibrate()
     _, client = serve()
     for image in (pattern(0, 5), pattern(77, 2, 1), pattern(77, 2, 2), pattern(2)):
         upload(client, image)

@@ -111,7 +111,7 @@ def edited(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "old, new",
     [
-        ("+ margin).relu()", "+ margin + 1).relu()"),
+        ("+ margin).relu()", "+ margin).relu().square()"),
         ("np.arange(n, 0, -1) /", "np.arange(1, n + 1) /"),
         ("rng.uniform(-12, 12)", "rng.uniform(-40, 40)"),
         ("depth // 2 if", "depth // 4 if"),
@@ -121,7 +121,7 @@ def edited(tmp_path, monkeypatch):
 )
 def test_an_edit_to_the_method_changes_what_runs(edited, trained, data, tmp_path, old, new):
     without_val(data)
-    flags = ["--ckpt", trained / "enc1.pt", "--data", data, "--out", tmp_path / "out", "--margin", 1, "--epochs", 1]
+    flags = ["--ckpt", trained / "enc1.pt", "--data", data, "--out", tmp_path / "out", "--margin", 0.5, "--epochs", 1]
     edited("stage2", "", "", *flags)
     before = weights(tmp_path / "out/enc2.pt")
     with pytest.raises(UserError, match="other code for the method.*--overwrite"):
@@ -163,7 +163,7 @@ def test_an_edit_to_is_is_not_answered_from_the_old_file(edited, trained, tmp_pa
 def test_an_edit_is_not_resumed_from_the_old_state(edited, trained, tmp_path, capsys):
     flags = ["--ckpt", trained / "enc1.pt", "--out", tmp_path / "out", "--save-every", 0]
     with pytest.raises(ZeroDivisionError):
-        edited("stage2", "p.grad /= size", "p.grad /= size + 0 / (step - 3)", *flags)
+        edited("stage2", "gradient /= size", "gradient /= size + 0 / (step - 3)", *flags)
     assert (tmp_path / "out/resume2.pt").exists()
     edited("stage2", "", "", *flags, "--overwrite")
     assert "resuming" not in capsys.readouterr().err

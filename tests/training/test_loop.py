@@ -39,7 +39,7 @@ def test_whole_updates_equal_plain_transformers_and_adamw(models, data, tmp_path
     crops = [(p, pattern(2 * p + i % 2, 12, 1000 * p + i)) for p in (0, 1) for i in range(6)]
     edit_csv(data / "queries.csv", lambda rows: [r for r in rows if r["product_id"] < "p2" and r["split"] == "train"])
     plain = ["--augment", 0, "--augment-crops", 0, "--catalog-share", 0, "--batch", 6, "--accumulate", 2]
-    call("stage1", *stage1_flags(models["dinov2"], data, tmp_path), *plain, "--clip", 0.01, "--margin", 0.2)
+    call("stage1", *stage1_flags(models["dinov2"], data, tmp_path), *plain, "--clip", 0.01, "--margin", 0.5)
     assert json.loads((tmp_path / "log1.jsonl").read_text().splitlines()[0])["active"] < 0.55
 
     model = transformers.AutoModel.from_pretrained(models["dinov2"])
@@ -57,7 +57,7 @@ def test_whole_updates_equal_plain_transformers_and_adamw(models, data, tmp_path
         distances = torch.cdist(vectors[2:], vectors[:2]).square()
         model.zero_grad()
         torch.stack(
-            [(row[p] - row[1 - p] + 0.2).relu() for row, (p, _) in zip(distances, crops, strict=True)]
+            [(row[p] - row[1 - p] + 0.5).relu() for row, (p, _) in zip(distances, crops, strict=True)]
         ).mean().backward()
         assert torch.nn.utils.clip_grad_norm_([group["params"][0] for group in groups], 0.01) > 0.01
         optimizer.step()

@@ -22,13 +22,11 @@ from cat2real.evaluation.detection import DetectionScores
 from cat2real.feedback import note, progress
 from cat2real.model.backbones import load_backbone
 from cat2real.model.devices import choose_device, describe_device
-from cat2real.shelves.detector import load_detector, save_detector
+from cat2real.shelves.detector import LOWEST, load_detector, save_detector
 from cat2real.shelves.examples import cut_outs, draw_shelf
 from cat2real.shelves.learning import Resuming, identify
 from cat2real.shelves.learning import train_detector as train
 from cat2real.shelves.photos import boxed_photos
-
-LOWEST = 0.05  # the confidence down to which AP follows the boxes
 
 
 def train_detector(flags: Flags) -> None:

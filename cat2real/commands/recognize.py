@@ -87,7 +87,7 @@ def train_detector_flags(parser: ArgumentParser) -> None:
     flag("--boxes", type=Path, metavar="FILE", help=f"photos in which every product is boxed: {BOXES}")
     flag("--out", type=Path, default=Path("detector.pt"), metavar="FILE", help="default: detector.pt")
     flag("--backbone", default="facebook/dinov2-small", help="it stays frozen (default: facebook/dinov2-small)")
-    flag("--steps", type=COUNT, default=1500, help="each draws one new shelf (default: 1500)")
+    flag("--steps", type=COUNT, default=1000, help="each draws one new shelf (default: 1000)")
     flag("--seed", type=number(int, 0), default=0)
     add_reading_flags(parser)
     add_saving_flag(add_speed_flags(parser, cache_gb=None))

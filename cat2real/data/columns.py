@@ -8,7 +8,7 @@ from cat2real.errors import UserError
 BOX = ("x1", "y1", "x2", "y2")
 COLUMNS = ("product_id", "image", "category", "name", "primary", "split", "group", *BOX, "x", "y", "w", "h", "caption")
 USUAL = {  # other names, as `plain` spells them. One is taken if the table lacks ours, and no second one fits
-    "product_id": r"(product|item|article|variant)?(gtin|ean|upc|sku|barcode)(\d+|code)?"
+    "product_id": r"(product|item|article|variant)?(gtin|ean|upc|sku|barcode)(8|12|13|14|code)?"
     r"|id|(item|article)(id|no|number)",
     "image": r"(main|product)?(image|img|photo|picture)s?(url|link|src|path|file|filename|name)?s?|file(name|path)?",
     "name": r"(product|item|article)(name|title)|title",

@@ -14,8 +14,9 @@ from cat2real.feedback import note
 def read_ids(path: Path, known: Iterable[str], reading: Reading = PLAINLY) -> set[str]:
     """Bare ids, or a table with a product_id column."""
     sheets, ids = open_sheets(path, reading.encoding), set(known)
-    table = find_table(path, sheets, ["product_id"], reading)
-    if table and not ids.issuperset(table.header):  # a product may be called ID
+    firsts = (next(filter(any, sheet.loose_rows()), []) for sheet in sheets)
+    starts_with_ids = any(cells and ids.issuperset(filter(None, cells)) for cells in firsts)  # one may be called SKU-8
+    if table := None if starts_with_ids else find_table(path, sheets, ["product_id"], reading):
         rows = [(row.line, row.values["product_id"]) for row in table.rows()]
     else:
         rows = bare_ids(path, sheets, ids)

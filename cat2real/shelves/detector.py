@@ -1,7 +1,7 @@
 """Finding the products in a photo of any size, and the detector's file."""
 
 import math
-from itertools import product
+from itertools import pairwise, product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torchvision.ops import box_area, box_iou, clip_boxes_to_image, nms
+from torch.nn.functional import interpolate
+from torchvision.ops import box_area, box_iou, nms
 
 from cat2real.data.decoding import decode, read_header
 from cat2real.data.images import Source, origin_of
@@ -21,17 +22,25 @@ from cat2real.model.files import Record, read_file, save_file
 from cat2real.shelves.network import Head, patch_features
 
 VERSION = 1
-CONFIDENCE = 0.5  # chosen on the training and validation photos of drinks shelves
-FIRST_LOOK, SHORTER_SIDE = 400_000, 420  # the pixels of a first look, and the least height of a panorama in it
-MOST_PIXELS = 6_000_000  # of any look
-PACK_SIZE, GOOD_SIZES = 52, (32, 110)  # pixels: where a second look puts the products, if the first had them outside
-TILE, OVERLAP = 840, 224  # attention is quadratic, so a larger look is taken in tiles
-SAME_BOX, WITHIN = 0.4, 0.75  # the IoU of two boxes on one product; the share of a part that lies in its whole
+# These were chosen on the training and validation photos of drinks shelves. Sizes are in pixels of a look.
+CONFIDENCE, LOWEST = 0.53, 0.05  # the default; and the lowest at which a box is given at all
+FIRST_LOOK, SHORTER_SIDE = 300_000, 380  # its pixels; and its least height, for a panorama
+MOST_PIXELS = 5_000_000  # of any look
+SMALL, LARGE = 36, 64  # a product's size outside which the photo is scaled anew
+FURTHER_LOOKS = 0.84, 0.7  # their scales, against the first
+TILE, OVERLAP = 840, 168  # attention is quadratic, so a larger look is taken in tiles
+SAME_BOX, WITHIN = 0.35, 0.75  # the IoU of two boxes on one product; the share of a part that lies in its whole
 
 
 class Found(NamedTuple):
     box: Box
     confidence: float
+
+
+class Tile(NamedTuple):
+    pixels: slice  # that it sees
+    own: slice  # of its cells, those that it answers for
+    cells: slice  # where they lie in the whole look
 
 
 class Detector:
@@ -47,50 +56,71 @@ class Detector:
         width, height = origin.size if isinstance(origin, Image.Image) else read_header(origin).size
         largest = math.sqrt(MOST_PIXELS / (width * height))
 
-        def look(scale: float) -> tuple[Tensor, Tensor]:
-            size = [max(2, round(side * min(scale, largest) / self.patch)) * self.patch for side in (width, height)]
-            photo = origin if isinstance(origin, Image.Image) else decode(origin, max(size))
-            return self.look(np.array(photo.resize((size[0], size[1]), Image.Resampling.BICUBIC, reducing_gap=3)))
+        def look(scale: float, mirrored: bool = False) -> Tensor:
+            across, down = (
+                max(2, round(side * min(scale, largest) / self.patch)) * self.patch for side in (width, height)
+            )
+            photo = origin if isinstance(origin, Image.Image) else decode(origin, max(across, down))
+            return self.look(np.array(photo.resize((across, down), Image.Resampling.BICUBIC, reducing_gap=3)), mirrored)
 
+        # A first look tells how large the products are. Looks at several scales err differently, so they are averaged.
         scale = min(largest, max(math.sqrt(FIRST_LOOK / (width * height)), SHORTER_SIDE / min(width, height)))
-        boxes, scores = look(scale)
-        sizes = box_area(boxes[scores > 0.8 * CONFIDENCE] * torch.tensor([width, height] * 2) * scale).sqrt()
-        typical = float(sizes.median()) if len(sizes) else PACK_SIZE
-        if typical > GOOD_SIZES[1] or (typical < GOOD_SIZES[0] and len(sizes) >= 20):  # a few specks are no reason
-            boxes, scores = look(scale * np.clip(PACK_SIZE / typical, 0.4, 3))
-        kept = scores >= (self.confidence if confidence is None else confidence)
-        corners = (boxes[kept] * torch.tensor([width, height] * 2)).round().tolist()
-        found = (Found(tuple(box), round(score, 4)) for box, score in zip(corners, scores[kept].tolist(), strict=True))
-        return [item for item in found if min(item.box[2] - item.box[0], item.box[3] - item.box[1]) >= 2]
+        looks = [look(scale)]
+        boxes, scores = boxes_in(looks, width, height)
+        sizes = box_area(boxes[scores > 0.8 * CONFIDENCE]).sqrt() * scale
+        size = float(sizes.median()) if len(sizes) else SMALL
+        if size < SMALL and len(sizes) >= 20:  # a few specks are no reason to look closer
+            looks = [look(scale * min(3, 1.1 * SMALL / size), mirrored=True), *(looks if size > 0.75 * SMALL else [])]
+        else:
+            if size > LARGE:
+                scale *= max(0.4, LARGE / size)
+                looks = [look(scale)]
+            looks += [look(scale * factor, mirrored=i % 2 == 0) for i, factor in enumerate(FURTHER_LOOKS)]
+
+        boxes, scores = boxes_in(looks, width, height)
+        boxes, least = boxes.round(), self.confidence if confidence is None else confidence
+        kept = (scores >= least) & (boxes[:, 2:] - boxes[:, :2] >= 2).all(dim=1)
+        pairs = zip(boxes[kept].tolist(), scores[kept].tolist(), strict=True)
+        return [Found(tuple(box), round(score, 4)) for box, score in pairs]
 
     @torch.no_grad()
-    def look(self, pixels: np.ndarray) -> tuple[Tensor, Tensor]:
-        """Boxes in fractions of the photo, and their confidences."""
-        height, width = pixels.shape[:2]
-        boxes, scores = [], []
-        for (top, bottom, *rows), (left, right, *columns) in product(self.tiles(height), self.tiles(width)):
-            features = patch_features(self.backbone, torch.from_numpy(pixels[None, top:bottom, left:right].copy()))
-            logits, proposed = (output[0].cpu() for output in self.head(features))
-            x, y = (self.head.centres(features).cpu() + torch.tensor([left, top])).T
-            own = (logits.sigmoid() > 0.05) & (rows[0] <= y) & (y < rows[1]) & (columns[0] <= x) & (x < columns[1])
-            boxes.append(proposed[own] + torch.tensor([left, top] * 2))
-            scores.append(logits[own].sigmoid())
-        merged, confidences = one_for_each(clip_boxes_to_image(torch.cat(boxes), (height, width)), torch.cat(scores))
-        return merged / torch.tensor([width, height] * 2), confidences
-
-    def tiles(self, length: int) -> list[tuple[int, int, float, float]]:
-        """Along one side: where each tile starts and stops, and the stretch for which it answers."""
-        count = max(1, math.ceil((length - OVERLAP) / (TILE - OVERLAP)))
-        edges = np.linspace(0, length, count + 1)
-        return [
-            (
-                max(0, round((first - OVERLAP / 2) / self.patch) * self.patch),
-                min(length, round((last + OVERLAP / 2) / self.patch) * self.patch),
-                first,
-                last,
+    def look(self, pixels: np.ndarray, mirrored: bool) -> Tensor:
+        """[5, rows, columns]: each cell's confidence, and that times its box in fractions of the photo."""
+        photo, (height, width) = torch.from_numpy(pixels), pixels.shape[:2]
+        photo = photo.flip(1) if mirrored else photo
+        cells = torch.empty(5, 2 * height // self.patch, 2 * width // self.patch)
+        for down, across in product(self.tiles(height), self.tiles(width)):
+            features = patch_features(self.backbone, photo[None, down.pixels, across.pixels])
+            logits, boxes = (output[0].cpu() for output in self.head(features))
+            boxes = (boxes + torch.tensor([across.pixels.start, down.pixels.start] * 2)) / torch.tensor(
+                [width, height] * 2
             )
-            for first, last in zip(edges, edges[1:], strict=False)
-        ]
+            if mirrored:
+                boxes = torch.stack([1 - boxes[:, 2], boxes[:, 1], 1 - boxes[:, 0], boxes[:, 3]], dim=1)
+            tile = (torch.cat([torch.ones(1, len(boxes)), boxes.T]) * logits.sigmoid()).view(
+                5, 2 * features.shape[2], -1
+            )
+            cells[:, down.cells, across.cells] = tile[:, down.own, across.own]
+        return cells.flip(2) if mirrored else cells
+
+    def tiles(self, length: int) -> list[Tile]:
+        """Along one side. A tile sees a little more than the stretch that it answers for."""
+        count, patches = max(1, math.ceil((length - OVERLAP) / (TILE - OVERLAP))), length // self.patch
+        edges, tiles = [patches * i // count for i in range(count + 1)], []
+        for first, last in pairwise(edges):
+            start, stop = max(0, first - OVERLAP // 2 // self.patch), min(patches, last + OVERLAP // 2 // self.patch)
+            own = slice(2 * (first - start), 2 * (last - start))
+            tiles.append(Tile(slice(start * self.patch, stop * self.patch), own, slice(2 * first, 2 * last)))
+        return tiles
+
+
+def boxes_in(looks: list[Tensor], width: int, height: int) -> tuple[Tensor, Tensor]:
+    """The boxes that the mean of these looks gives, in pixels of the photo, and their confidences."""
+    aligned = [interpolate(cells[None], looks[0].shape[1:], mode="bilinear")[0] for cells in looks]
+    cells = torch.stack(aligned).mean(dim=0).flatten(1).T
+    cells = cells[cells[:, 0] > LOWEST]
+    boxes = (cells[:, 1:] / cells[:, :1]).clamp(0, 1) * torch.tensor([width, height] * 2)
+    return one_for_each(boxes, cells[:, 0])
 
 
 def one_for_each(boxes: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:

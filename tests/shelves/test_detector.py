@@ -16,6 +16,7 @@ from kit import (
 from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
+from scipy import ndimage
 
 from cat2real import Recognizer, UserError
 from cat2real.data.reading import Reading
@@ -72,14 +73,12 @@ class SeesRed(Head):
     """In the place of a trained head: it boxes each red rectangle, if that is between 10 and 300 pixels high."""
 
     def forward(self, pixels):
-        from scipy import ndimage
-
         centres = self.centres(pixels)
         logits, boxes = torch.full((len(centres),), -9.0), torch.zeros(len(centres), 4)
         for rows, columns in ndimage.find_objects(ndimage.label(self.pixels[..., 0] > 128)[0]):
             box = torch.tensor([columns.start, rows.start, columns.stop, rows.stop]).float()
-            cell = (centres - (box[:2] + box[2:]) / 2).norm(dim=1).argmin()
-            logits[cell], boxes[cell] = 3 if 10 < box[3] - box[1] < 300 else -9, box
+            near = ((centres - (box[:2] + box[2:]) / 2).abs() <= ((box[2:] - box[:2]) / 4).clamp(min=3.5)).all(dim=1)
+            logits[near], boxes[near] = 3 if 10 < box[3] - box[1] < 300 else -9, box
         return logits[None], boxes[None]
 
 

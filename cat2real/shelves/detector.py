@@ -92,15 +92,12 @@ class Detector:
         for down, across in product(self.tiles(height), self.tiles(width)):
             features = patch_features(self.backbone, photo[None, down.pixels, across.pixels])
             logits, boxes = (output[0].cpu() for output in self.head(features))
-            boxes = (boxes + torch.tensor([across.pixels.start, down.pixels.start] * 2)) / torch.tensor(
-                [width, height] * 2
-            )
+            corner = torch.tensor([across.pixels.start, down.pixels.start] * 2)
+            boxes = (boxes + corner) / torch.tensor([width, height] * 2)
             if mirrored:
                 boxes = torch.stack([1 - boxes[:, 2], boxes[:, 1], 1 - boxes[:, 0], boxes[:, 3]], dim=1)
-            tile = (torch.cat([torch.ones(1, len(boxes)), boxes.T]) * logits.sigmoid()).view(
-                5, 2 * features.shape[2], -1
-            )
-            cells[:, down.cells, across.cells] = tile[:, down.own, across.own]
+            tile = torch.cat([torch.ones(1, len(boxes)), boxes.T]) * logits.sigmoid()
+            cells[:, down.cells, across.cells] = tile.view(5, 2 * features.shape[2], -1)[:, down.own, across.own]
         return cells.flip(2) if mirrored else cells
 
     def tiles(self, length: int) -> list[Tile]:

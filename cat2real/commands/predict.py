@@ -48,9 +48,8 @@ def predict(flags: Flags) -> None:
         if out := next((path for path in (flags.out, flags.counts) if path and not is_stream(path)), None):
             embed = stack.enter_context(resumable(embed, recognizer.facts["model"], out))
         shelves = Shelves(names, scope, counts, flags.pictures, inputs)
-        for photo, batch in (
-            with_found_boxes(inputs, recognizer, flags.confidence) if flags.detector else in_batches(inputs)
-        ):
+        work = with_found_boxes(inputs, recognizer, flags.confidence) if flags.detector else in_batches(inputs)
+        for photo, batch in work:
             predictions = recognizer.answer(embed([item.picture for item in batch]), flags.top, scope)
             for item, prediction in zip(batch, predictions, strict=True):
                 write(columns.row(item, prediction), item.picture.path)
@@ -58,8 +57,9 @@ def predict(flags: Flags) -> None:
                 shelves.add(item, prediction)
             if photo:
                 shelves.finish(photo)
-        for photo in {item.name: item for item in inputs}.values() if flags.boxes else ():
-            shelves.finish(photo)
+        if flags.boxes:  # a photo's rows can be anywhere in the table
+            for photo in {item.name: item for item in inputs}.values():
+                shelves.finish(photo)
         if report.counts.keys() == {"error"} and report.counts["error"] == len(inputs):
             picture, prediction = report.doubtful()[0]
             raise UserError(f"none of the {len(inputs)} inputs can be read. {picture.path}: {prediction.note}")
@@ -110,12 +110,14 @@ def check_flags(flags: Flags) -> None:
 
 
 def in_batches(inputs: list[Named]) -> Iterator[tuple[Named | None, list[Named]]]:
+    """Like `with_found_boxes`, but no batch is known to complete a photo."""
     return ((None, batch) for batch in batches(progress(inputs, "predicting", "image"), BATCH))
 
 
 def with_found_boxes(
     photos: list[Named], recognizer: Recognizer, confidence: float | None
 ) -> Iterator[tuple[Named | None, list[Named]]]:
+    """Each photo, and its boxes; or else the photo again, with its problem."""
     for photo in progress(photos, "predicting", "photo"):
         try:
             found = recognizer.locate(photo.picture, confidence=confidence)

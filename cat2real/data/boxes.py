@@ -113,9 +113,10 @@ def are_corners(rows: list[Row], first: int) -> bool:
 def parse_box(cells: list[str], kind: str) -> Box | None:
     if not any(cells):
         return None
-    with_comma = [cell for cell in cells if "," in cell]
-    if with_comma and all(re.fullmatch(r"[1-9]\d?,\d{3}", cell) for cell in with_comma):
-        raise ValueError(f"the comma in {with_comma[0]} may mark thousands or decimals")
+    for mark, like_thousands in ((",", r"[1-9]\d?,\d{3}"), (".", r"[1-9]\.\d{3}")):
+        marked = [cell for cell in cells if mark in cell]
+        if marked and all(re.fullmatch(like_thousands, cell) for cell in marked):
+            raise ValueError(f"the {mark!r} in {marked[0]} may mark thousands or decimals")
     return to_corners([float(cell.replace(",", ".")) for cell in cells], kind)
 
 

@@ -40,7 +40,7 @@ def check_size(path: Path) -> None:
 def guess_encoding(raw: bytes) -> str:
     """chardet knows prose. A table's numbers and repeated paths mislead it, so it is shown each word once."""
     if not raw.isascii() and b"\0" not in raw:  # UTF-16 has no words to be found byte by byte
-        words = list(dict.fromkeys(re.findall(rb"[A-Za-z\x80-\xff]+", raw)))
+        words = list(dict.fromkeys(word[0] for word in re.finditer(rb"[A-Za-z\x80-\xff]+", raw)))
         other_alphabet = [word for word in words if len(word) > 2 and min(word) > 127]
         raw = b" ".join(words + 8 * other_alphabet)
     guesses = chardet.detect_all(raw, ignore_threshold=True, max_bytes=len(raw) or 1, include_encodings=ENCODINGS)

@@ -1,5 +1,6 @@
 """The product exports of Shopify and WooCommerce, and Google Merchant feeds, as plain catalog rows."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -8,21 +9,22 @@ from cat2real.data.columns import our_names, plain
 from cat2real.data.tables import Row, Table, clean_id
 from cat2real.feedback import note
 
+SHOPIFY, WOOCOMMERCE, GOOGLE = "a Shopify export", "a WooCommerce export", "a Google Merchant feed"
 # For each shop: the columns that give it away, and which of its columns are ours. The first that it has is taken.
 SIGNS = {
-    "a Shopify export": [{"handle", "imagesrc"}, {"urlhandle", "productimageurl"}],
-    "a WooCommerce export": [{"type", "sku", "images"}],
-    "a Google Merchant feed": [{"id", "imagelink"}],
+    SHOPIFY: [{"handle", "imagesrc"}, {"urlhandle", "productimageurl"}],
+    WOOCOMMERCE: [{"type", "sku", "images"}],
+    GOOGLE: [{"id", "imagelink"}],
 }
 COLUMNS: dict[str, dict[str, tuple[str, ...]]] = {
-    "a Shopify export": {
+    SHOPIFY: {
         "product_id": ("variantsku", "sku", "variantbarcode", "barcode", "handle", "urlhandle"),
         "image": ("imagesrc", "productimageurl"),
         "name": ("title",),
         "category": ("type", "productcategory"),
     },
-    "a WooCommerce export": {"product_id": ("sku",), "image": ("images",), "category": ("categories",)},
-    "a Google Merchant feed": {
+    WOOCOMMERCE: {"product_id": ("sku",), "image": ("images",), "category": ("categories",)},
+    GOOGLE: {
         "product_id": ("id",),
         "image": ("imagelink",),
         "name": ("title",),
@@ -49,12 +51,12 @@ def shop_rows(table: Table) -> Iterator[Row]:
     """One row for each thing that stands on a shelf: each variant is a product."""
     if not (shop := shop_of(table.header)):
         return table.rows()
-    note(f"{table.path} is {shop}; its ids are in the column {table.header[table.names.index('product_id')]}")
-    is_own_choice = table.names.index("product_id") != our_names(table.header, shop_columns(table.header)).index(
-        "product_id"
+    id_column = table.names.index("product_id")
+    note(f"{table.path} is {shop}; its ids are in the column {table.header[id_column]}")
+    export = Export(
+        table, ids_were_chosen=our_names(table.header, shop_columns(table.header))[id_column] != "product_id"
     )
-    export = Export(table, is_own_choice)
-    return {"a Shopify export": export.shopify, "a WooCommerce export": export.woocommerce}.get(shop, table.rows)()
+    return {SHOPIFY: export.shopify, WOOCOMMERCE: export.woocommerce, GOOGLE: table.rows}[shop]()
 
 
 class Export:
@@ -79,27 +81,29 @@ class Export:
         for row in self.table.rows():
             handles[self.cell(row, "handle", "urlhandle")].append(row)
         for handle, rows in handles.items():
-            by_id = "handle" not in plain(self.table.header[self.table.names.index("product_id")])
-            variants = [r for r in rows if self.cell(r, "option1value") or (by_id and r.values["product_id"])] or rows[
-                :1
-            ]
-            own = {row.line: self.cell(row, "variantimage", "variantimageurl") for row in variants}
-            rows_by_position = sorted(
-                rows, key=lambda r: int(re.sub(r"\D.*", "", self.cell(r, "imageposition")) or 10**6)
-            )
-            gallery = [row.values["image"] for row in rows_by_position if row.values["image"]]
-            shared = [image for image in gallery if image not in own.values()]
-            for row in variants:
-                options = [self.cell(row, f"option{i}value") for i in (1, 2, 3)]
-                options = [option for option in options if option not in ("", "Default Title")]
-                # Among several variants, the gallery shows any of them: one that has its own image keeps to that.
-                images = [own[row.line], *(shared if len(variants) == 1 or not own[row.line] else [])]
-                name = " ".join([rows[0].values.get("name", ""), *options]).strip()
-                spare = self.cell(row, "variantbarcode", "barcode").removeprefix("'")
-                spare = spare or "/".join([handle, *(options if len(variants) > 1 else [])])
-                image = "|".join(filter(None, images)) or "|".join(gallery)
-                category = rows[0].values.get("category") or self.cell(rows[0], "productcategory")
-                yield self.variant(row, rows[0], spare, image=image, name=name, category=category)
+            yield from self.shopify_variants(handle, rows)
+
+    def shopify_variants(self, handle: str, rows: list[Row]) -> Iterator[Row]:
+        first = rows[0]
+        variants = [row for row in rows if row is first or self.cell(row, "option1value", "variantsku", "sku")]
+        own_image = {row.line: self.cell(row, "variantimage", "variantimageurl") for row in variants}
+        gallery = [row.values["image"] for row in sorted(rows, key=self.image_position) if row.values["image"]]
+        unclaimed = [image for image in gallery if image not in own_image.values()]
+        category = first.values.get("category") or self.cell(first, "productcategory")
+        for row in variants:
+            options = [self.cell(row, f"option{i}value") for i in (1, 2, 3)]
+            options = [option for option in options if option not in ("", "Default Title")]
+            name = " ".join([first.values.get("name", ""), *options]).strip()
+            barcode = self.cell(row, "variantbarcode", "barcode").removeprefix("'")
+            spare_id = barcode or ("/".join([handle, *options]) if len(variants) > 1 else handle)
+            # The gallery may show any of several variants, so one that has its own image keeps to that.
+            own = [own_image[row.line]] if own_image[row.line] else []
+            images = own if own and len(variants) > 1 else own + unclaimed
+            yield self.variant(row, first, spare_id, image="|".join(images or gallery), name=name, category=category)
+
+    def image_position(self, row: Row) -> float:
+        digits = re.match(r"\d+", self.cell(row, "imageposition"))
+        return int(digits[0]) if digits else math.inf
 
     def woocommerce(self) -> Iterator[Row]:
         """A variation names its parent by SKU, or as id:12. A parent, like a group, is not itself on a shelf."""

@@ -1,7 +1,7 @@
 """A pretrained DINOv2, DINOv3, CLIP or SigLIP, taken apart into patches, blocks and head."""
 
 import json
-import tempfile
+import shutil
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -127,18 +127,18 @@ def check_size(config: Any, size: int | None) -> int:
     return size
 
 
-def pack_backbone(backbone: Backbone, scratch: Path) -> dict[str, Any]:
-    """For a file of ours. Weights go under their hub names, which outlive transformers' names in memory."""
-    scratch.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=scratch) as folder:
-        try:
-            backbone.model.save_pretrained(folder)
-        except safetensors.SafetensorError as error:
-            raise UserError(f"cannot write to {scratch} ({error}): is the disk full?") from None
-        weights: dict[str, Tensor] = {}
-        for file in Path(folder).glob("*.safetensors"):
+def pack_backbone(backbone: Backbone, path: Path) -> dict[str, Any]:
+    """For our file at `path`. Weights go under their hub names, which outlive transformers' names in memory."""
+    folder, weights = path.with_name(f".parts-{path.name}"), dict[str, Tensor]()  # the temporary folder may be small
+    try:
+        backbone.model.save_pretrained(folder)
+        for file in folder.glob("*.safetensors"):
             weights |= safetensors.torch.load(file.read_bytes())  # not mapped: Windows could not delete the file
-        config = json.loads(Path(folder, "config.json").read_bytes())
+        config = json.loads((folder / "config.json").read_bytes())
+    except safetensors.SafetensorError as error:
+        raise UserError(f"cannot write {path} ({error}): is the disk full?") from None
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
     return {"config": config, "weights": weights, "preprocessing": backbone.preprocessing}
 
 

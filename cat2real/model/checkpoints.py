@@ -49,7 +49,7 @@ def save_checkpoint(path: Path, encoder: Encoder, record: Record) -> None:
         if part.stored_as
     }
     version = 3 if encoder.trim == "plain" else 2 if encoder.pooling.stored_as else 1
-    save_file(path, "checkpoint", version, record | additions | pack_backbone(encoder.backbone, path.parent))
+    save_file(path, "checkpoint", version, record | additions | pack_backbone(encoder.backbone, path))
 
 
 def read_record(path: Path) -> Record:

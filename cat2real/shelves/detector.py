@@ -139,7 +139,7 @@ def new_head(backbone: Backbone) -> Head:
 
 def save_detector(path: Path, detector: Detector, record: Record) -> None:
     head = {name: tensor.cpu() for name, tensor in detector.head.state_dict().items()}
-    content = pack_backbone(detector.backbone, path.parent) | {"head": head, "confidence": detector.confidence}
+    content = pack_backbone(detector.backbone, path) | {"head": head, "confidence": detector.confidence}
     save_file(path, "detector", VERSION, record | content)
 
 

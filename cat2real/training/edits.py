@@ -28,9 +28,9 @@ def method_fingerprint(*modules: Namespace) -> str:
     return fingerprint([], [[definitions(module) for module in modules], package_fingerprint(TRAINING)])
 
 
-def function_fingerprint(module: Namespace, name: str) -> str:
-    """Of one definition, and of all the others in its file that it leads to by name."""
-    known, reached = definitions(module), [name]
+def similarities_fingerprint(module: Namespace) -> str:
+    """Of common.py's dataset and `similarities`, and of all else in that file that they lead to by name."""
+    known, reached = definitions(module), ["Dataset", "similarities"]
     for current in reached:
         words = {node.id for node in ast.walk(ast.parse(known[current])) if isinstance(node, ast.Name)}
         reached += sorted((words & known.keys()) - {*reached})

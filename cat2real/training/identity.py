@@ -22,6 +22,6 @@ def tie_to(encoder: Encoder, selection: Selection, method: ModuleType, recipe: A
     n = method.neighbor_count(len(selection.catalog.ids), recipe.neighbors)
     return Tie(
         fingerprint([], [encoder.fingerprint(), describe(selection.catalog.images, selection.crops), n]),
-        edits.function_fingerprint(vars(method), "similarities"),
+        edits.similarities_fingerprint(vars(method)),
         edits.package_fingerprint(edits.PIXELS_TO_VECTORS),
     )

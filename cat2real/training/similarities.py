@@ -11,7 +11,7 @@ from cat2real.training.selection import Selection
 
 VERSION = 1
 # Files that do not say which code made them are from a release, and this is the fingerprint of its PS and IS.
-RELEASED_METHOD = "e22feb32f2df3b89e09f9f09e85fd766"
+RELEASED_METHOD = "eeaf96669de24b51c3ec2eb818e7f243"
 
 Arrays = tuple[np.ndarray, np.ndarray, np.ndarray]  # the fields of common.py's Similarities
 

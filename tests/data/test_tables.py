@@ -155,6 +155,7 @@ def test_every_problem_is_listed(data, notes):
         "corners reversed, or ends with a width and height": [photo, "p0", "train", 200, 350, 50, 50],
         "not four numbers": [photo, "p0", "train", 1, "", 9, 9],
         "thousands or decimals": [photo, "p0", "train", 1, 1, "1,200", 9],
+        "'.' in 1.200 may mark thousands": [photo, "p0", "train", "1.200", 1, 9, 9],
         "'p9' is not in the catalog": [photo, "p9", "test"],
         "No such file": ["gone.png", "p0", "test"],
         "only http and https": ["file:///a.png", "p0", "test"],

@@ -182,4 +182,4 @@ def test_unfrozen_patch_embeddings_train(edited, models, data, tmp_path):
 
 def test_released_similarity_files_are_known_to_be_of_todays_method():
     """If you have changed PS or IS on purpose, this fails. If you have only tidied their code, update the constant."""
-    assert edits.function_fingerprint(vars(common), "similarities") == similarities.RELEASED_METHOD
+    assert edits.similarities_fingerprint(vars(common)) == similarities.RELEASED_METHOD

@@ -36,7 +36,7 @@ class Bay:
         self.eye = size[1] * rng.uniform(-0.5, 0.8)  # the camera's height: shelves below it are seen from above
         self.centre = size[0] * rng.uniform(0.1, 0.9)
         self.depth = rng.uniform(0, 0.75) ** 2 * 1.25  # how far the camera sees into a shelf
-        self.crowded = rng.random() < 0.25  # soft packs, which lean and overlap
+        self.crowded = rng.random() < 0.3  # soft packs, which lean and overlap
         self.guard = rng.uniform(0.1, 0.4) * (rng.random() < 0.25)  # its height, in packs
         self.emptiness = rng.choice([0.03, 0.1, 0.35, 1], p=[0.45, 0.35, 0.16, 0.04])
         self.slenderness = rng.choice([0, 1, 2], p=[0.35, 0.3, 0.35])
@@ -114,8 +114,9 @@ class Bay:
         if not row or self.crowded:
             tilt = rng.normal(0, 5 if self.crowded else 0.8)
             item = item.rotate(tilt, Image.Resampling.BILINEAR, expand=True)
-        item = dimmed(item, rng.uniform(0.85, 1) * 0.85**row)
-        left = int(place[0] + rng.normal(0, 0.02) * item.width)
+        item = dimmed(item, rng.uniform(0.85, 1) * (0.93 if self.crowded else 0.85) ** row)
+        sideways = 0.3 if self.crowded and row else 0.02  # soft packs peep out from behind the front ones
+        left = int(place[0] + rng.normal(0, sideways) * item.width)
         top = int(place[1] - item.height + rng.normal(0, 0.04 if self.crowded else 0.008) * item.height)
         if top < ceiling:
             item, top = item.crop((0, min(int(ceiling - top), item.height - 1), *item.size)), int(ceiling)

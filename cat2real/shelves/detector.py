@@ -23,7 +23,8 @@ from cat2real.shelves.network import Head, patch_features
 
 VERSION = 1
 # These were chosen on the training and validation photos of drinks shelves. Sizes are in pixels of a look.
-CONFIDENCE, LOWEST = 0.53, 0.05  # the default; and the lowest at which a box is given at all
+CONFIDENCE, CONFIDENCE_WITH_PHOTOS = 0.53, 0.44  # real photos teach it to doubt what only looks like a product
+LOWEST = 0.05  # the confidence below which no box is given at all
 FIRST_LOOK, SHORTER_SIDE = 300_000, 380  # its pixels; and its least height, for a panorama
 MOST_PIXELS = 5_000_000  # of any look
 SMALL, LARGE = 36, 64  # a product's size outside which the photo is scaled anew

@@ -18,7 +18,7 @@ from cat2real.shelves.photos import Photo
 from cat2real.streams import in_threads
 
 MOST_PACKSHOTS, PACKSHOT_SIZE = 4000, 224
-REAL_SHARE = 0.35  # of the shelves, if there are boxed photos
+REAL_SHARE = 0.5  # of the shelves, if there are boxed photos
 
 
 def cut_outs(packshots: Sequence[Picture]) -> list[Image.Image]:

@@ -16,12 +16,14 @@ from cat2real.service.live import Batcher, Live
 from cat2real.service.photos import photo_routes
 
 PAGE = Path(__file__).with_name("page")
+STATUSES = {Conflict: 409, Missing: 404, UserError: 422, OSError: 500}
 
 
 def make_app(recognizer: Recognizer, data: Path, token: str | None) -> FastAPI:
     app = FastAPI(title="cat2real", version="1", docs_url=None, redoc_url=None)  # those pages load from the network
     app.add_middleware(Guard, token=token)
     app.add_exception_handler(UserError, refuse)
+    app.add_exception_handler(OSError, refuse)  # such as a data folder that is full, or cannot be written
     batcher = Batcher(Live(recognizer))
     app.include_router(api_routes(batcher))
     app.include_router(photo_routes(data, batcher), include_in_schema=False)
@@ -32,5 +34,5 @@ def make_app(recognizer: Recognizer, data: Path, token: str | None) -> FastAPI:
 
 
 def refuse(_: Request, error: Exception) -> JSONResponse:
-    status = 409 if isinstance(error, Conflict) else 404 if isinstance(error, Missing) else 422
+    status = next(status for kind, status in STATUSES.items() if isinstance(error, kind))
     return JSONResponse({"detail": str(error).encode(errors="replace").decode()}, status)

@@ -1,9 +1,9 @@
-"""From shelf photos to named products: with the detector's boxes, with the true ones, and with a peer's.
+"""From shelf photos to named products: with a detector's boxes, or with the true ones. And a peer's boxes.
 
 The boxes' table has `product_id` and `split`, and its photos have every product boxed. The peer, an
 off-the-shelf detector, gets the confidence that suits the train and val photos best.
 
-    python -m experiments.shelves --boxes drinks/boxes.csv --detector detector.pt --index drinks.sqlite
+    python -m experiments.shelves --boxes drinks/boxes.csv --index drinks.sqlite [--detector detector.pt]
     python -m experiments.shelves --boxes drinks/boxes.csv --peer facebook/detr-resnet-50
 """
 
@@ -22,7 +22,6 @@ from cat2real.data.annotations import read_boxes
 from cat2real.data.decoding import decode
 from cat2real.data.pictures import Box
 from cat2real.evaluation.detection import DetectionScores, match_boxes
-from cat2real.recognition.recognizer import Facing
 
 Photos = dict[str, list[tuple[Box, str]]]
 
@@ -36,27 +35,21 @@ def read_photos(path: Path, splits: Iterable[str]) -> Photos:
     return photos
 
 
-def naming_rows(recognizer: Recognizer, photos: Photos) -> list[list[object]]:
-    rows: list[list[object]] = []
-    known = recognizer.gallery.names
-    for name in ("true boxes", "the detector's"):
-        right, total, errors, wrong_totals = 0, 0, 0, []
-        for path, truth in photos.items():
-            boxes = [box for box, _ in truth]
-            facings: list[Facing] = recognizer.predict_shelf(
-                path, boxes=boxes if name == "true boxes" else None
-            ).facings
-            facings.sort(key=lambda facing: -(facing.confidence or 0))
-            for facing, taken in zip(facings, match_boxes([facing.box for facing in facings], boxes), strict=True):
-                right += taken >= 0 and facing.prediction.matches[0].product_id == truth[taken][1]
-            true_counts = Counter(product for _, product in truth if product in known)
-            counts = Counter(f.prediction.matches[0].product_id for f in facings if f.prediction.is_named)
-            errors += sum(abs(counts[product] - count) for product, count in true_counts.items())
-            total += true_counts.total()
-            wrong_totals.append(abs(len(facings) - len(truth)) / len(truth))
-        pairs = sum(len({product for _, product in truth if product in known}) for truth in photos.values())
-        rows.append([name, 100 * right / total, f"{errors / pairs:.2f}", 100 * float(np.mean(wrong_totals))])
-    return rows
+def naming_figures(recognizer: Recognizer, photos: Photos) -> list[object]:
+    """With the recognizer's detector; or, if it has none, with the true boxes."""
+    right, total, facing_errors, box_errors = 0, 0, [], []
+    for path, truth in photos.items():
+        boxes = [box for box, _ in truth]
+        facings = recognizer.predict_shelf(path, boxes=None if recognizer.detector else boxes).facings
+        facings.sort(key=lambda facing: -(facing.confidence or 0))
+        for facing, taken in zip(facings, match_boxes([facing.box for facing in facings], boxes), strict=True):
+            right += taken >= 0 and facing.prediction.matches[0].product_id == truth[taken][1]
+        true_counts = Counter(product for _, product in truth if product in recognizer.gallery.names)
+        counts = Counter(f.prediction.matches[0].product_id for f in facings if f.prediction.is_named)
+        facing_errors += [abs(counts[product] - count) for product, count in true_counts.items()]
+        total += true_counts.total()
+        box_errors.append(abs(len(facings) - len(truth)) / len(truth))
+    return [100 * right / total, f"{np.mean(facing_errors):.2f}", 100 * float(np.mean(box_errors))]
 
 
 @torch.no_grad()
@@ -86,27 +79,21 @@ def main() -> None:
     parser.add_argument("--peer", metavar="NAME")
     args = parser.parse_args()
     if args.index:
-        rows = naming_rows(Recognizer(args.index, detector=args.detector), read_photos(args.boxes[0], [args.split]))
+        figures = naming_figures(
+            Recognizer(args.index, detector=args.detector), read_photos(args.boxes[0], [args.split])
+        )
         print(
-            table(
-                [
-                    "boxes",
-                    "catalog boxes found and named",
-                    "error in a product's facings",
-                    "error in a photo's boxes, %",
-                ],
-                rows,
-            )
+            table(["catalog boxes found and named", "error in a product's facings", "in a photo's boxes, %"], [figures])
         )
     if args.peer:
         choice = peer_scores(args.peer, read_photos(args.boxes[0], ["train", "val"]))
         confidence = max(np.linspace(0.05, 0.95, 19).tolist(), key=lambda value: choice.figures(value)["F1"])
-        figures = {
+        each = {
             str(path): peer_scores(args.peer, read_photos(path, [args.split])).figures(confidence)
             for path in args.boxes
         }
         header = [f"{args.peer}, at confidence {confidence:.2f}", "AP50", "AP", "precision", "recall", "F1"]
-        print(table(header, [[name, *own.values()] for name, own in figures.items()]))
+        print(table(header, [[name, *own.values()] for name, own in each.items()]))
 
 
 if __name__ == "__main__":

@@ -29,15 +29,25 @@ def places(boxes: Sequence[Box]) -> list[Place]:
             rows[int(np.argmin(steps))].append(i)
         else:
             rows.append([i])
+
+    def overlap(row: list[int], shelf: list[int]) -> float:
+        """The share of its height that a box of `row` typically has in common with the shelf's nearest one."""
+        nearest = np.array(shelf)[np.abs(middle[row, None] - middle[shelf]).argmin(axis=1)]
+        common = np.minimum(level[row], level[nearest]) - np.maximum((level - height)[row], (level - height)[nearest])
+        is_stack = len(row) < 0.7 * len(shelf) and all(rests_on(boxes[i], boxes, shelf) for i in row)
+        return 1.0 if is_stack else float(np.median(common / np.minimum(height[row], height[nearest])))
+
     shelves: list[list[int]] = []
-    for row in sorted(rows, key=lambda row: -np.median(level[row])):  # from the floor up
-        if shelves and len(row) < 0.7 * len(shelves[-1]) and all(rests_on(boxes[i], boxes, shelves[-1]) for i in row):
-            shelves[-1] += row  # a stack
+    for row in sorted(rows, key=len, reverse=True):  # stacked packs, and those that stand further back, join a shelf
+        overlaps = [overlap(row, shelf) for shelf in shelves]
+        if max(overlaps, default=0) > 0.2:
+            shelves[int(np.argmax(overlaps))] += row
         else:
             shelves.append(row)
+    shelves.sort(key=lambda shelf: np.median(level[shelf]))
     found = {
         i: Place(number, position)
-        for number, shelf in enumerate(reversed(shelves), 1)
+        for number, shelf in enumerate(shelves, 1)
         for position, i in enumerate(sorted(shelf, key=lambda i: middle[i]), 1)
     }
     return [found[i] for i in range(len(boxes))]

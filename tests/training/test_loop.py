@@ -1,6 +1,5 @@
 """The loop of common.py, with what the real runs pass to it."""
 
-import json
 import re
 from functools import partial
 
@@ -31,16 +30,17 @@ from cat2real.training import trainer as trainer_module
 from cat2real.training.steps import Totals
 
 
-def test_whole_updates_equal_plain_transformers_and_adamw(models, data, tmp_path):
-    """Two products, so the triplets are known without our sampling. The second update takes the fast step."""
+@pytest.mark.parametrize("worthwhile", [0, 2], ids=["plain", "fast"])
+def test_whole_updates_equal_plain_transformers_and_adamw(models, data, tmp_path, monkeypatch, worthwhile):
+    """Two products, so the triplets are known without our sampling."""
     edit_csv(
         data / "catalog.csv", lambda rows: [row for row in rows if row["image"][7:] in ("p0-front.png", "p1-front.png")]
     )
     crops = [(p, pattern(2 * p + i % 2, 12, 1000 * p + i)) for p in (0, 1) for i in range(6)]
     edit_csv(data / "queries.csv", lambda rows: [r for r in rows if r["product_id"] < "p2" and r["split"] == "train"])
+    monkeypatch.setattr("cat2real.training.steps.WORTHWHILE", worthwhile)
     plain = ["--augment", 0, "--augment-crops", 0, "--catalog-share", 0, "--batch", 6, "--accumulate", 2]
     call("stage1", *stage1_flags(models["dinov2"], data, tmp_path), *plain, "--clip", 0.01, "--margin", 0.5)
-    assert json.loads((tmp_path / "log1.jsonl").read_text().splitlines()[0])["active"] < 0.55
 
     model = transformers.AutoModel.from_pretrained(models["dinov2"])
     top, parts = 0.01 * 12 / 256, {model.layernorm: 1, model.encoder.layer[3]: 1, model.encoder.layer[2]: 0.75}

@@ -28,7 +28,7 @@ from cat2real.model.embedding import Embedder
 from cat2real.model.search import search
 from cat2real.streams import batches
 from experiments.scale import scale_rows, workbook_rows
-from experiments.serving import detector_rows, service_rows
+from experiments.serving import detector_rows, endurance_rows, throughput_rows
 from experiments.step_speed import stage2_rows, stage3_rows
 from experiments.timing import Rows, race, row
 
@@ -107,6 +107,8 @@ NEEDS = {  # each part of the benchmark, and the flags without which it is left 
     "start": [],
     "detector": ["detector", "shelf"],
     "service": ["stage1"],
+    "best": ["best"],
+    "endurance": ["stage1"],
 }
 
 
@@ -114,6 +116,7 @@ def main() -> None:
     parser = Parser(__doc__)
     parser.add_argument("--stage1", type=Path, metavar="enc1.pt", help="with a DINO backbone")
     parser.add_argument("--stage2", type=Path, metavar="enc2.pt")
+    parser.add_argument("--best", type=Path, metavar="enc3.pt", help="of --preset best, to serve")
     parser.add_argument("--detector", type=Path, metavar="detector.pt")
     parser.add_argument("--shelf", type=Path, metavar="PHOTO", help="it is scaled to 12 megapixels")
     parser.add_argument("--only", nargs="+", choices=NEEDS, default=list(NEEDS))
@@ -129,7 +132,9 @@ def main() -> None:
             workbook=workbook_rows(Path(folder)),
             start=start_up_rows(),
             detector=detector_rows(args.detector, args.shelf, Path(folder)),
-            service=service_rows(args.stage1, Path(folder)),
+            service=throughput_rows("DINOv2-S", args.stage1, Path(folder, "small"), 1024),
+            best=throughput_rows("best", args.best, Path(folder, "best"), 128),
+            endurance=endurance_rows(args.stage1, Path(folder, "endurance")),
         )
         wanted = [name for name in args.only if all(getattr(args, flag) for flag in NEEDS[name])]
         print(table(["measure", "cat2real", "baseline", "ratio"], [r for name in wanted for r in parts[name]]))

@@ -4,13 +4,15 @@ import http.client
 import json
 import math
 import re
-import shutil
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, redirect_stdout
+from contextlib import closing, contextmanager, redirect_stdout
+from itertools import cycle, islice
 from pathlib import Path
+from typing import NamedTuple
 
 from PIL import Image
 
@@ -21,7 +23,8 @@ from cat2real.shelves.detector import load_detector
 from experiments.tables import rows_of, write_rows
 from experiments.timing import Rows, race, row
 
-CLIENTS, TIMED, REQUESTS, ROUNDS = 16, 1024, 10_000, 2
+CLIENTS, REQUESTS, PACKSHOTS = 16, 10_000, 81
+SCRIPT = sys.executable, "recognize.py"
 
 
 def megabytes(process: int | str) -> float:
@@ -39,7 +42,7 @@ def detector_rows(file: Path, shelf: Path, folder: Path) -> Rows:
     yield ["Memory growth over 30 more such photos", f"{megabytes('self') - before:.0f} MB", "", ""]
 
 
-def send(port: int, photos: list[bytes]) -> list[str]:
+def send(port: int, photos: list[str]) -> list[str]:
     """One request for each photo, from CLIENTS clients at once. Gives each product, or "" for a failed request."""
     start = b'--edge\r\nContent-Disposition: form-data; name="image"; filename="crop.jpg"\r\n\r\n'
     headers, answers = {"Content-Type": "multipart/form-data; boundary=edge"}, [""] * len(photos)
@@ -47,7 +50,8 @@ def send(port: int, photos: list[bytes]) -> list[str]:
     def client(first: int) -> None:
         with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
             for i in range(first, len(photos), CLIENTS):
-                connection.request("POST", "/predict", start + photos[i] + b"\r\n--edge--\r\n", headers)
+                body = start + Path(photos[i]).read_bytes() + b"\r\n--edge--\r\n"
+                connection.request("POST", "/predict", body, headers)
                 response = connection.getresponse()
                 content = json.loads(response.read())
                 answers[i] = content["predictions"][0]["product_id"] if response.status == 200 else ""
@@ -66,35 +70,46 @@ def predict_seconds(index: Path, files: list[str], out: Path) -> float:
     return time.perf_counter() - started[0]
 
 
-def service_rows(ckpt: Path, folder: Path) -> Rows:
-    source, data, index = Path(read_record(ckpt)["data"]), folder / "served", folder / "served.sqlite"
-    catalog, files = rows_of(source, "catalog.csv"), [crop.path for crop in load_crops(source, [])["train"][:TIMED]]
-    photos, script = [Path(file).read_bytes() for file in files], [sys.executable, "recognize.py"]
-    write_rows(data / "catalog.csv", catalog)
-    with redirect_stdout(sys.stderr):
-        recognize.main(["index", "--ckpt", str(ckpt), "--data", str(data), "--index", str(index)])
-    with subprocess.Popen(
-        [*script, "serve", "--index", index, "--port", "0"], stdout=subprocess.PIPE, text=True
-    ) as server:
-        try:
-            port = int(server.stdout.readline().rpartition(":")[2]) if server.stdout else 0
-            send(port, photos[:128])
-            ours = theirs = 0.0
-            for _ in range(ROUNDS):
-                theirs += predict_seconds(index, files, folder / "out.csv") / ROUNDS
-                start, answers = time.perf_counter(), send(port, photos)
-                ours += (time.perf_counter() - start) / ROUNDS
-            same = sum(a == b["product_id"] for a, b in zip(answers, rows_of(folder, "out.csv"), strict=True))
-            yield row(f"The service with {CLIENTS} clients, images/s", len(files), ours, theirs, "predict")
-            yield ["Its answers that equal predict's", f"{same} of {len(files)}", "", ""]
+class Served(NamedTuple):
+    process: int
+    port: int
+    index: Path
+    files: list[str]  # crops of the checkpoint's data
 
-            before = megabytes(server.pid)
-            write_rows(data / "catalog.csv", [*catalog, catalog[0] | {"product_id": "new", "image": files[0]}])
-            with subprocess.Popen([*script, "index", "--index", index], stdout=subprocess.DEVNULL):
-                answers = send(port, (photos * math.ceil(REQUESTS / len(photos)))[:REQUESTS])
-            assert "new" in answers, "the sync was not picked up"
-            yield [f"Failures in {REQUESTS:,} more requests, during a sync", str(answers.count("")), "", ""]
-            yield ["Its memory before and after them", f"{before:.0f} MB; {megabytes(server.pid):.0f} MB", "", ""]
+
+@contextmanager
+def serving(ckpt: Path, folder: Path, crops: int) -> Iterator[Served]:
+    """The real command, warmed up, on an index of the checkpoint's catalog."""
+    source, index = Path(read_record(ckpt)["data"]), folder / "served.sqlite"
+    files = [crop.path for crop in load_crops(source, [])["train"][:crops]]
+    write_rows(folder / "catalog.csv", rows_of(source, "catalog.csv")[:PACKSHOTS])
+    with redirect_stdout(sys.stderr):
+        recognize.main(["index", "--ckpt", str(ckpt), "--data", str(folder), "--index", str(index)])
+    with subprocess.Popen([*SCRIPT, "serve", "--index", index, "--port", "0"], stdout=subprocess.PIPE) as server:
+        try:
+            port = int(server.stdout.readline().rpartition(b":")[2]) if server.stdout else 0
+            send(port, files[: crops // 8])
+            yield Served(server.pid, port, index, files)
         finally:
             server.terminate()
-    shutil.rmtree(data)
+
+
+def throughput_rows(name: str, ckpt: Path, folder: Path, crops: int) -> Rows:
+    with serving(ckpt, folder, crops) as (_, port, index, files):
+        theirs = predict_seconds(index, files, folder / "out.csv")
+        start, answers = time.perf_counter(), send(port, files)
+        ours = time.perf_counter() - start
+    same = sum(a == b["product_id"] for a, b in zip(answers, rows_of(folder, "out.csv"), strict=True))
+    yield row(f"Serving {CLIENTS} clients with {name}, images/s", len(files), ours, theirs, "predict")
+    yield ["Its answers that equal predict's", f"{same} of {len(files)}", "", ""]
+
+
+def endurance_rows(ckpt: Path, folder: Path) -> Rows:
+    with serving(ckpt, folder, 1024) as (process, port, index, files):
+        before, catalog = megabytes(process), rows_of(folder, "catalog.csv")
+        write_rows(folder / "catalog.csv", [*catalog, catalog[0] | {"product_id": "new", "image": files[0]}])
+        with subprocess.Popen([*SCRIPT, "index", "--index", index], stdout=subprocess.DEVNULL):
+            answers = send(port, list(islice(cycle(files), REQUESTS)))
+        assert "new" in answers, "the sync was not picked up"
+        yield [f"Failures in {REQUESTS:,} requests, with a sync among them", str(answers.count("")), "", ""]
+        yield ["The service's memory before and after them", f"{before:.0f} MB; {megabytes(process):.0f} MB", "", ""]

@@ -47,7 +47,7 @@ class Side:
         self.uncached = Feeder(Embedder(encoder, step.feeder.embedder.halves), common, False, False)
         if ours:  # the stage before has met every unaugmented image, and left its frozen half in the cache
             step.feeder.embed(data.images + data.crops)
-        self.training, self.done = self.our_updates(step, self.trainer.optimizer, 0), 0
+        self.done = 0
         self.model = copy.deepcopy(encoder.backbone.model)
         # A timed step does all the work of an update, at a rate of zero.
         trainable = [p for p in (encoder if ours else self.model).parameters() if p.requires_grad]
@@ -65,8 +65,9 @@ class Side:
         """The timed steps are spread over the first epoch; "train" trains up to one. Ours give the active share."""
         i = max(0, int((turn - 0.5) / STEPS * -(-len(self.draw.queries) // self.recipe.effective_batch)))
         if kind == "train":
+            updates = self.our_updates(self.trainer.step, self.trainer.optimizer, self.done)
             while self.done < i:
-                self.done = next(self.training).step
+                self.done = next(updates).step
         elif kind in BASELINES:
             losses = common.triplet_losses if kind == "plain loop" else library_losses
             embed = torch.no_grad()(lambda pictures: self.encode(list(map(common.Input, pictures))).cpu())

@@ -16,6 +16,7 @@ from cat2real.recognition.index_file import facts_of
 from cat2real.recognition.recognizer import Recognizer
 
 BATCH = 64  # images; more requests wait for the next one
+PATIENCE = 0.012  # seconds to wait for one more request: clients that were answered together come back together
 
 
 class Live:
@@ -62,7 +63,7 @@ class Batcher:
             jobs = [self.waiting.get()]
             with suppress(queue.Empty):
                 while sum(len(job.sources) for job in jobs) < BATCH:
-                    jobs.append(self.waiting.get_nowait())
+                    jobs.append(self.waiting.get(timeout=PATIENCE))
             self.run([job for job in jobs if job.future.set_running_or_notify_cancel()])
 
     def run(self, jobs: list[Job]) -> None:

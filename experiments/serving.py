@@ -73,7 +73,7 @@ def predict_seconds(index: Path, files: list[str], out: Path) -> float:
 class Served(NamedTuple):
     process: int
     port: int
-    index: Path
+    index_file: Path
     files: list[str]  # crops of the checkpoint's data
 
 

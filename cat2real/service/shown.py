@@ -24,7 +24,7 @@ def shown_crop(row: sqlite3.Row, names: dict[str, str]) -> Json:
     is_open = row["verdict"] in (reviews.OPEN, reviews.SKIPPED)
     product = row["suggested"] if is_open and row["status"] in ("ok", "guess") else row["product"]
     state = row["status"] if is_open else "labelled" if product else row["verdict"]
-    shown = {name: row[name] for name in ("id", "version", "photo", "verdict")}
+    shown = {name: row[name] for name in ("id", "version", "photo", "verdict", "certainty")}
     label = names.get(product) or product or state
     return shown | {
         "photo_name": row["name"],

@@ -30,9 +30,10 @@ async function show(photo, crop) {
   await reviewView.showProgress();
 }
 
-// Go to a photo, and to its first crop that has no label.
+// Go to a photo, and to its least certain crop that has no label.
 async function openPhoto(photo, message) {
   const { crops } = await ask(`photos/${photo}`);
+  crops.sort((first, second) => first.certainty - second.certainty);
   return { message, photo, crop: crops.find((crop) => !crop.verdict)?.id };
 }
 

@@ -18,6 +18,13 @@ def private_cache(tmp_path_factory):
     torch.set_num_threads(1)
 
 
+@pytest.fixture(autouse=True)
+def one_thread():
+    """UMAP sets the process's number of threads, which would change the rounding in later tests."""
+    yield
+    torch.set_num_threads(1)
+
+
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
     return {family: make_model(family, tmp_path_factory.mktemp(family)) for family in FAMILIES}

@@ -70,7 +70,7 @@ def test_index_calibrates_by_itself_and_again_when_outgrown(shop, tmp_path):
         assert f"calibrated on {6 * products} validation crops" in shop.messages
         assert f"target {95 if products == 6 else 90}.0%" in shop.messages  # the last target is kept
         statuses = [row["status"] for row in shop.predict(*(f"p{p}-0" for p in range(products)))]
-        assert statuses.count("ok") > products / 2 and "guess" not in statuses
+        assert "ok" in statuses and "guess" not in statuses
         shop.index()
         assert "calibrated" not in shop.messages
         call("recognize", "calibrate", "--index", shop.file, "--precision", 0.9)

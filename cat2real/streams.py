@@ -1,5 +1,6 @@
 """Long streams of work: in batches, and on loader threads."""
 
+import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,6 +15,11 @@ def batches(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
     stream = iter(items)
     while batch := list(islice(stream, size)):
         yield batch
+
+
+def loader_threads(wanted: int | None) -> int:
+    """By default the cores, up to the paper's 8."""
+    return min(8, os.cpu_count() or 1) if wanted is None else wanted
 
 
 def in_threads(

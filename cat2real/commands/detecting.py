@@ -27,6 +27,7 @@ from cat2real.shelves.examples import cut_outs, draw_shelf
 from cat2real.shelves.learning import Resuming, identify
 from cat2real.shelves.learning import train_detector as train
 from cat2real.shelves.photos import boxed_photos
+from cat2real.streams import loader_threads
 
 
 def train_detector(flags: Flags) -> None:
@@ -40,7 +41,7 @@ def train_detector(flags: Flags) -> None:
         boxes = sum(len(photo.boxes) for photo in photos)
         note(f"{len(packs)} packshots, and {boxes} boxes in {len(photos)} photos, on {describe_device(device)}")
         resuming = Resuming(unfinished, identify(backbone, packs, photos, flags.steps, flags.seed), flags.save_every)
-        workers = min(8, os.cpu_count() or 1) if flags.workers is None else flags.workers
+        workers = loader_threads(flags.workers)
         detector = train(backbone, partial(draw_shelf, packs, photos), flags.steps, flags.seed, workers, resuming)
         if any(photo.known is None for photo in photos):
             detector.confidence = CONFIDENCE_WITH_PHOTOS

@@ -131,10 +131,10 @@ def with_end_marker(file: Encoded) -> bytes | None:
     return None
 
 
-def file_digest(path: str) -> int:
+def file_digest(file: Encoded) -> int:
     """64 bits that tell a file by its content."""
     try:
-        with open(path, "rb") as file:
-            return int.from_bytes(hashlib.file_digest(file, "sha256").digest()[:8], signed=True)
+        with io.BytesIO(file) if isinstance(file, bytes) else open(file, "rb") as stream:
+            return int.from_bytes(hashlib.file_digest(stream, "sha256").digest()[:8], signed=True)
     except (OSError, ValueError) as error:
         raise BadImage(getattr(error, "strerror", str(error))) from None

@@ -4,7 +4,6 @@ A cache entry is named by the lower half and by the very pixels that went in, so
 """
 
 import hashlib
-import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -21,7 +20,7 @@ from cat2real.feedback import progress
 from cat2real.model.cache import Cache
 from cat2real.model.encoder import Encoder
 from cat2real.model.halves import Halves, all_frozen
-from cat2real.streams import batches, in_threads
+from cat2real.streams import batches, in_threads, loader_threads
 
 
 class Request(NamedTuple):
@@ -50,7 +49,7 @@ class Embedder:
         self, encoder: Encoder, halves: Halves | None = None, cache_gb: float = 0, workers: int | None = None
     ) -> None:
         self.encoder, self.halves = encoder, halves or all_frozen(encoder)
-        self.workers = min(8, os.cpu_count() or 1) if workers is None else workers
+        self.workers = loader_threads(workers)
         self.cache = Cache(self.halves.name(), cache_gb) if cache_gb and self.halves.name else None
         self.keys: dict[Hashable, str] = {}  # from a request's name to its entry in the cache
 

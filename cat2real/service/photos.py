@@ -1,12 +1,12 @@
 """The review page's requests about photos and boxes. It names them by their ids, and never names a file."""
 
-import hashlib
 from pathlib import Path
 from typing import Annotated
 
 from fastapi import APIRouter, Form, Response, UploadFile
 
 from cat2real.data import reviews
+from cat2real.data.decoding import file_digest
 from cat2real.data.images import load_image
 from cat2real.data.pictures import BadImage, Box, Picture
 from cat2real.data.reviews import open_labels
@@ -42,7 +42,7 @@ def photo_routes(data: Path, batcher: Batcher) -> APIRouter:
         parts = boxed_parts(recognizer, [content], [None]) if shelf and recognizer.detector else []
         boxes = [part.place and part.place.box for part in parts] if shelf else [None]
         suggestions = suggest(batcher, [part.source for part in parts] if shelf else [content])
-        digest = int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True)
+        digest = file_digest(content)
         return {
             "id": labels.add_upload(data, content, digest, image.filename or "", zip(boxes, suggestions, strict=True))
         }

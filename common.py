@@ -82,6 +82,7 @@ class Dataset:
         self.crops = list(crops)
         self.queries = self.crops + [self.images[i] for i in self.primary]  # packshots can stand in for crops
         self.labels = np.array([self.number[query.product] for query in self.queries])  # query -> product
+        self.stand_ins = np.arange(len(self.ids))  # the products whose packshots do
 
     def views(self, product: int) -> range:
         return range(self.primary[product], self.primary[product] + self.counts[product])
@@ -110,11 +111,11 @@ def read_dataset(folder: str | Path, split: str) -> Dataset:
 
 def epoch_queries(data: Dataset, kept: np.ndarray, share: float, rng: Generator) -> np.ndarray:
     """An epoch's queries, shuffled: each crop that is `kept`, and a `share` of primary images."""
-    crops, products = np.flatnonzero(kept), len(data.ids)
+    crops, products = np.flatnonzero(kept), data.stand_ins
     if not len(crops) and not share:
         raise CannotTrain("there are no training crops, so --catalog-share must be above 0")
-    wanted = round(len(crops) * share / (1 - share)) if len(crops) else max(products, 1024)
-    without_crops = np.setdiff1d(np.arange(products), data.labels[crops]) if share else crops[:0]
+    wanted = round(len(crops) * share / (1 - share)) if len(crops) else max(len(products), 1024)
+    without_crops = np.setdiff1d(products, data.labels[crops]) if share else crops[:0]
     others = np.resize(rng.permutation(products), max(0, wanted - len(without_crops)))
     primaries = len(data.crops) + np.concatenate([without_crops, others])
     return rng.permutation(np.concatenate([crops, primaries]))
@@ -392,7 +393,7 @@ def product_similarity(primaries: Tensor, n: int) -> tuple[np.ndarray, np.ndarra
     for products in torch.arange(len(primaries)).split(512):
         similarity = primaries[products] @ primaries.T
         similarity[range(len(products)), products] = -math.inf  # a product is not its own neighbour
-        scores[products], neighbors[products] = similarity.topk(n)
+        scores[products], neighbors[products] = (column.cpu() for column in similarity.topk(n))
     return neighbors.numpy(), scores.numpy()
 
 
@@ -405,12 +406,12 @@ def image_similarity(crops: Tensor, labels: np.ndarray, images: Tensor, data: Da
     return scores
 
 
-def similarities(data: Dataset, embed: Embed, recipe: Recipe) -> Similarities:
+def similarities(data: Dataset, embed: Embed, recipe: Recipe, device: Any = "cpu") -> Similarities:
     """PS and IS under the current weights."""
     images = embed(data.images)
     crops = embed(data.crops) if data.crops else images[:0]
-    neighbors, scores = product_similarity(images[data.primary], neighbor_count(len(data.ids), recipe.neighbors))
-    return Similarities(neighbors, scores, image_similarity(crops, data.labels[: len(crops)], images, data))
+    ps = product_similarity(images[data.primary].to(device), neighbor_count(len(data.ids), recipe.neighbors))
+    return Similarities(*ps, image_similarity(crops, data.labels[: len(crops)], images, data))
 
 
 def best_view(similar: Similarities, queries: np.ndarray) -> np.ndarray:

@@ -5,6 +5,11 @@ Reads a model and a data folder. Prints the figures, and can write them as JSON 
     python evaluate.py --ckpt enc3.pt --report report.html
 """
 
+if __name__ == "__main__":  # answer --help, and any mistake, before the slow imports
+    from cat2real.commands.early import check_evaluate, run_command
+
+    check_evaluate(__doc__)
+
 import numpy as np
 from torch import Tensor
 
@@ -29,6 +34,4 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    from cat2real.commands.console import run_command
-
     run_command(main)

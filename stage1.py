@@ -5,6 +5,11 @@ Reads a data folder and a pretrained backbone. Writes enc1.pt, and ps1.npz and i
     python stage1.py --data data/grocery --out runs/grocery
 """
 
+if __name__ == "__main__":  # answer --help, and any mistake, before the slow imports
+    from cat2real.commands.early import check_stage, run_command
+
+    check_stage(1, __doc__, __file__)
+
 from functools import partial
 
 import numpy as np
@@ -40,15 +45,13 @@ def main(argv: list[str] | None = None) -> None:
 
         # Train.
         rule = partial(sample, data, recipe)
-        outcome = trainer.run(partial(common.train, trainer.encoder, data, recipe, 1, rule))
+        outcome = trainer.run(partial(common.train, trainer.encoder, data, recipe, 1, rule), rule)
 
         # Write enc1.pt, ps1.npz and is1.npz.
         files.write_checkpoint(outcome)
-        files.write_similarities(partial(common.similarities, data, trainer.embed, recipe))
+        files.write_similarities(partial(common.similarities, data, trainer.embed, recipe, trainer.device))
         stages.announce(files, outcome)
 
 
 if __name__ == "__main__":
-    from cat2real.commands.console import run_command
-
     run_command(main)

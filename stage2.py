@@ -5,6 +5,11 @@ Reads enc1.pt, and ps1.npz and is1.npz beside it. Writes enc2.pt, ps2.npz and is
     python stage2.py --ckpt enc1.pt
 """
 
+if __name__ == "__main__":  # answer --help, and any mistake, before the slow imports
+    from cat2real.commands.early import check_stage, run_command
+
+    check_stage(2, __doc__, __file__)
+
 from functools import partial
 
 import numpy as np
@@ -38,7 +43,7 @@ def main(argv: list[str] | None = None) -> None:
         # Read enc1.pt, its data, ps1.npz and is1.npz.
         model = stages.read_model(flags)
         data, recipe, trainer, files = stages.prepare(flags, model, common, globals())
-        measure = partial(common.similarities, data, trainer.embed, recipe)
+        measure = partial(common.similarities, data, trainer.embed, recipe, trainer.device)
         similar = common.Similarities(*files.read_similarities(if_stale=measure))
 
         # Keep a crop if its best IS is at least T.
@@ -48,7 +53,7 @@ def main(argv: list[str] | None = None) -> None:
 
         # Train.
         rule = partial(sample, data, recipe, similar, kept)
-        outcome = trainer.run(partial(common.train, trainer.encoder, data, recipe, 2, rule))
+        outcome = trainer.run(partial(common.train, trainer.encoder, data, recipe, 2, rule), rule)
 
         # Write enc2.pt, ps2.npz and is2.npz.
         files.write_checkpoint(outcome, dropped)
@@ -57,6 +62,4 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    from cat2real.commands.console import run_command
-
     run_command(main)

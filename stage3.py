@@ -5,6 +5,11 @@ Reads enc2.pt, and ps2.npz and is2.npz beside it. Writes enc3.pt there: the fini
     python stage3.py --ckpt enc2.pt
 """
 
+if __name__ == "__main__":  # answer --help, and any mistake, before the slow imports
+    from cat2real.commands.early import check_stage, run_command
+
+    check_stage(3, __doc__, __file__)
+
 from functools import partial
 
 import numpy as np
@@ -60,7 +65,7 @@ def main(argv: list[str] | None = None) -> None:
         # Read enc2.pt, its data, ps2.npz and is2.npz.
         model = stages.read_model(flags)
         data, recipe, trainer, files = stages.prepare(flags, model, common, globals())
-        measure = partial(common.similarities, data, trainer.embed, recipe)
+        measure = partial(common.similarities, data, trainer.embed, recipe, trainer.device)
         similar = common.Similarities(*files.read_similarities(if_stale=measure))
 
         # Filter all the original crops again.
@@ -71,15 +76,13 @@ def main(argv: list[str] | None = None) -> None:
         # Train.
         rule = partial(sample, data, recipe, similar, kept)
         choose = partial(nearest_views, data, trainer.embed_for_step) if recipe.views == "dynamic" else None
-        outcome = trainer.run(partial(common.train, trainer.encoder, data, recipe, 3, rule, choose))
+        outcome = trainer.run(partial(common.train, trainer.encoder, data, recipe, 3, rule, choose), rule)
 
         # Write enc3.pt. The correction goes beyond the paper; --correction off leaves it out.
-        outcome = stages.add_correction(outcome, trainer, kept)
+        outcome = trainer.add_correction(outcome, kept)
         files.write_checkpoint(outcome, dropped)
         stages.announce(files, outcome)
 
 
 if __name__ == "__main__":
-    from cat2real.commands.console import run_command
-
     run_command(main)

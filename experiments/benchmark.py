@@ -1,7 +1,8 @@
 """Speed and memory, beside the baselines, in one run. Needs `pip install ".[peers]"`.
 
 Reads a stage 1 checkpoint (Grocery's) and a stage 2 checkpoint of data with several views (GroZi's);
-a detector, and a shelf photo. The parts whose files are not given are left out.
+checkpoints of the two presets; data folders; a detector, and a shelf photo.
+The parts whose files are not given are left out.
 
     python -m experiments.benchmark --stage1 runs/grocery/enc1.pt --stage2 runs/grozi/enc2.pt
 """
@@ -27,6 +28,7 @@ from cat2real.model.devices import choose_device
 from cat2real.model.embedding import Embedder
 from cat2real.model.search import search
 from cat2real.streams import batches
+from experiments.runtimes import cold_rows, loader_rows, runtime_rows, shelf_rows
 from experiments.scale import scale_rows, workbook_rows
 from experiments.serving import detector_rows, endurance_rows, throughput_rows
 from experiments.step_speed import stage2_rows, stage3_rows
@@ -97,7 +99,12 @@ def start_up_rows() -> Rows:
     ]
 
 
+SETS = "avx", "amx", "fma", "neon", "sve", "bf16"  # the instruction sets that matter
 NEEDS = {  # each part of the benchmark, and the flags without which it is left out
+    "runtimes": ["best", "fast", "drinks", "distractors"],
+    "shelf": ["fast", "drinks", "detector", "shelf"],
+    "loader": ["best", "drinks", "distractors"],
+    "cold": ["grozi", "distractors"],
     "stage2": ["stage1"],
     "stage3": ["stage2"],
     "embedding": ["stage1"],
@@ -116,7 +123,10 @@ def main() -> None:
     parser = Parser(__doc__)
     parser.add_argument("--stage1", type=Path, metavar="enc1.pt", help="with a DINO backbone")
     parser.add_argument("--stage2", type=Path, metavar="enc2.pt")
-    parser.add_argument("--best", type=Path, metavar="enc3.pt", help="of --preset best, to serve")
+    parser.add_argument("--best", type=Path, metavar="enc3.pt", help="of --preset best")
+    parser.add_argument("--fast", type=Path, metavar="enc3.pt", help="of --preset fast")
+    for name in ("drinks", "distractors", "grozi"):
+        parser.add_argument(f"--{name}", type=Path, metavar="DIR")
     parser.add_argument("--detector", type=Path, metavar="detector.pt")
     parser.add_argument("--shelf", type=Path, metavar="PHOTO", help="it is scaled to 12 megapixels")
     parser.add_argument("--only", nargs="+", choices=NEEDS, default=list(NEEDS))
@@ -124,6 +134,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         os.environ["CAT2REAL_CACHE"] = folder
         parts = dict(
+            runtimes=runtime_rows(args.best, args.fast, args.drinks, args.distractors, Path(folder)),
+            shelf=shelf_rows(args.fast, args.drinks, args.detector, args.shelf, Path(folder, "shelf")),
+            loader=loader_rows(args.best, args.drinks, args.distractors, Path(folder)),
+            cold=cold_rows(args.grozi, args.distractors, Path(folder, "cold")),
             stage2=stage2_rows(args.stage1, folder),
             stage3=stage3_rows(args.stage2, folder),
             embedding=embedding_rows(args.stage1, folder),
@@ -137,6 +151,8 @@ def main() -> None:
             endurance=endurance_rows(args.stage1, Path(folder, "endurance")),
         )
         wanted = [name for name in args.only if all(getattr(args, flag) for flag in NEEDS[name])]
+        has = [name for name, value in torch.cpu.get_capabilities().items() if value is True and name.startswith(SETS)]
+        print(f"{torch.get_num_threads()} threads, with {', '.join(sorted(has))}\n")
         print(table(["measure", "cat2real", "baseline", "ratio"], [r for name in wanted for r in parts[name]]))
 
 

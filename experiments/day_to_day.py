@@ -18,7 +18,7 @@ from cat2real.commands.console import Parser, run_command, table
 from cat2real.data.loading import load_data
 from cat2real.evaluation.models import score_model
 from cat2real.model.checkpoints import load_model
-from experiments.tables import rows_of, write_rows
+from experiments.variants import rows_of, write_rows
 
 
 def main() -> None:

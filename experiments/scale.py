@@ -73,7 +73,7 @@ def prepare_epoch(root: Path, scale: float) -> dict[str, float]:
     with (
         patch("cat2real.data.loading.file_digest", hash),
         patch("cat2real.data.loading.decode", lambda *_: None),
-        patch("cat2real.data.loading.is_blank", lambda _: False),
+        patch("cat2real.data.loading.refuse_blank", lambda _: None),
         patch("cat2real.data.copies.sketch", lambda _: os.urandom(copies.LENGTH)),
         patch("cat2real.model.embedding.Embedder.embed", generated_vectors),
     ):
@@ -112,7 +112,7 @@ def first_sync(root: Path) -> None:
         (root / f"catalog/{i // 1000}/{i}.jpg").write_text(str(i))
     with (
         patch("cat2real.recognition.listing.decode", lambda *_: None),
-        patch("cat2real.recognition.listing.is_blank", lambda _: False),
+        patch("cat2real.recognition.listing.refuse_blank", lambda _: None),
         patch("cat2real.model.embedding.Embedder.embed", generated_vectors),
     ):
         index_command(root)

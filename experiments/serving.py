@@ -20,8 +20,8 @@ from cat2real.commands import predict, recognize
 from cat2real.data.loading import load_crops
 from cat2real.model.checkpoints import read_record
 from cat2real.shelves.detector import load_detector
-from experiments.tables import rows_of, write_rows
 from experiments.timing import Rows, race, row
+from experiments.variants import rows_of, write_rows
 
 CLIENTS, REQUESTS, PACKSHOTS = 16, 10_000, 81
 SCRIPT = sys.executable, "recognize.py"

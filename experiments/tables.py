@@ -6,7 +6,6 @@ Each row's figures go to experiments/results/TABLE.json as they come, so the com
 """
 
 import json
-import shutil
 import sys
 from collections import defaultdict
 from contextlib import redirect_stdout
@@ -20,9 +19,9 @@ import stage1
 import stage2
 import stage3
 from cat2real.commands.console import Parser, run_command, table
-from cat2real.data.tables import read_table
-from cat2real.data.writing import write_json, write_table
+from cat2real.data.writing import write_json
 from cat2real.training.settings import PRESETS
+from experiments.variants import data_folder, rows_of
 
 RESULTS = Path(__file__).parent / "results"
 SIGLIP, DINO = "--backbone google/siglip-base-patch16-224", "--backbone facebook/dinov2-small"
@@ -33,7 +32,7 @@ PAPER, UNSEEN = f"{SMALL} --correction off", "--exclude-products unseen.txt"
 
 class Row(NamedTuple):
     name: str
-    data: str  # grocery or grozi, perhaps with +swapped, +few or +catalog
+    data: str  # grocery, grozi or drinks, perhaps with variants: see variants.py
     stages: tuple[str, ...]  # each stage's flags; none for a frozen model
     frozen: str = ""
     seeds: int = 1
@@ -62,6 +61,8 @@ def table3(data: str, base: str) -> list[Row]:
 
 
 BASES = {"grocery": "", "grozi": UNSEEN}
+SOURCES = (*BASES, "drinks", "distractors")
+BEST, FAST, LARGE = "--preset best", "--preset fast", "grozi+distractors"
 MODELS = {"DINOv2-S 56": f"{DINO} --size 56", "DINOv2-S 112": f"{DINO} --size 112"}
 TABLES = {
     "table1": [
@@ -87,55 +88,27 @@ TABLES = {
         *table3("grocery", PAPER),
     ],
     "best": [
+        Row("best", LARGE, three(f"{BEST} {UNSEEN}"), seeds=3),
+        Row("best, without mining", LARGE, three(f"{BEST} {UNSEEN} --negative-products random"), seeds=3),
+        Row("best", "grozi", three(f"{BEST} {UNSEEN}")),
+        Row("best, distractors only searched", "grozi", three(f"{BEST} {UNSEEN}"), test=LARGE),
+        Row("best", "drinks+indexed", three(BEST)),
+        Row("best, shelf context off", "drinks+indexed", three(BEST, "", "--shelf-context off")),
+        Row("best", "grocery", three(BEST)),
+        Row("best, unseen.txt excluded", "grocery", three(f"{BEST} {UNSEEN}")),
+        *(Row("best", f"grocery+{variant}", three(BEST)) for variant in ("unlabelled", "unlabelled+missing")),
+        *(Row("best", f"grocery+{variant}", three(BEST)) for variant in ("catalog", "catalog+missing", "twenty")),
         *(Row("SigLIP 2, frozen", data, (), f"--backbone {PRESETS['best']['backbone']}") for data in BASES),
-        Row("best", "grocery", three("--preset best")),
-        Row("best, unseen.txt excluded", "grocery", three(f"--preset best {UNSEEN}")),
-        Row("best", "grozi", three(f"--preset best {UNSEEN}")),
+    ],
+    "fast": [Row("fast", data, three(f"{FAST} {base}")) for data, base in BASES.items()],
+    "default": [
+        Row("no preset", "grozi", three(UNSEEN)),
         Row("no preset, DINOv2-S 112, unseen.txt excluded", "grocery", three(f"{MODELS['DINOv2-S 112']} {UNSEEN}")),
         Row("SigLIP, frozen", "grocery+few", (), SIGLIP),
         Row("no preset, 1 epoch, unseen.txt excluded", "grocery+few", three(f"--epochs 1 {UNSEEN}")),
         Row("small setting, unseen.txt excluded", "grocery", three(f"{SMALL} {UNSEEN}")),
-        *(
-            Row("best, catalog alone", f"{data}+catalog", three(f"--preset best {base}"), test=data)
-            for data, base in BASES.items()
-        ),
-        Row("best, both catalogs searched", "grocery", three("--preset best"), test="grocery+both"),
-        Row("best, both catalogs searched", "grozi", three(f"--preset best {UNSEEN}"), test="grozi+both"),
     ],
 }
-
-
-def rows_of(root: Path, name: str) -> list[dict[str, str]]:
-    return [row | {"image": str(root / row["image"])} for _, row, _ in read_table(root / name, ["image", "product_id"])]
-
-
-def write_rows(path: Path, rows: list[dict[str, str]]) -> None:
-    with write_table(path, list(rows[0])) as write:
-        for row in rows:
-            write(row.get(column, "") for column in rows[0])
-
-
-def data_folder(name: str, roots: dict[str, Path], work: Path) -> Path:
-    """A data set, or a variant of its tables."""
-    base, _, variant = name.partition("+")
-    if not variant:
-        return roots[base]
-    catalog, queries = rows_of(roots[base], "catalog.csv"), rows_of(roots[base], "queries.csv")
-    train, rng = [row for row in queries if row["split"] == "train"], np.random.default_rng(0)
-    if variant == "swapped":
-        products = sorted({row["product_id"] for row in train})
-        for i in rng.permutation(len(train))[: len(train) // 10]:
-            train[i]["product_id"] = str(rng.choice([p for p in products if p != train[i]["product_id"]]))
-    elif variant == "few":  # what a CPU can do with SigLIP's upper half
-        queries = train[::8] + [row for row in queries if row["split"] != "train"][::4]
-    elif variant == "catalog":  # no crop is trained on, nor chooses the weights
-        queries = [row for row in queries if row["split"] == "test"]
-    else:
-        catalog += [row for other, root in roots.items() if other != base for row in rows_of(root, "catalog.csv")]
-    write_rows(work / name / "catalog.csv", catalog)
-    write_rows(work / name / "queries.csv", queries)
-    shutil.copyfile(roots[base] / "unseen.txt", work / name / "unseen.txt")
-    return work / name
 
 
 def run_row(row: Row, seed: int, roots: dict[str, Path], work: Path, extra: list[str]) -> dict[str, Any]:
@@ -144,14 +117,16 @@ def run_row(row: Row, seed: int, roots: dict[str, Path], work: Path, extra: list
     for stage, (script, flags) in enumerate(zip((stage1, stage2, stage3), row.stages, strict=False), 1):
         out /= "_".join([f"stage{stage}", *flags.replace("--", "").replace("/", "-").split()])
         if not (out / f"enc{stage}.pt").exists():
-            source = model or ["--data", str(data), "--seed", str(seed)]
+            unlabelled = ["--unlabelled", str(data / "unlabelled")] if "unlabelled" in row.data else []
+            source = model or ["--data", str(data), "--seed", str(seed), *unlabelled]
             script.main([*source, "--out", str(out), *flags.split(), *extra])
         model = ["--ckpt", str(out / f"enc{stage}.pt")]
     test = data_folder(row.test or row.data, roots, work)
-    listed = ["--subset", str(test / "unseen.txt")] if "grocery" in row.data else []
+    listed = ["--subset", str(test / "unseen.txt")] if "grocery" in row.data and "missing" not in row.data else []
     evaluate.main([*model, "--data", str(test), *listed, "--brief", "--json", str(out / "test.json"), *extra])
     figures = json.loads((out / "test.json").read_text())
     kept = {key: figures[key] for key in ("top1", "top5", "macro_top1")}
+    kept["low"], kept["high"] = figures["top1_interval"]
     kinds = ("seen", "unseen", "subset")  # the subset is unseen.txt
     kept |= {kind: figures[kind]["top1"] for kind in kinds if kind in figures}
     if "swapped" in row.data:
@@ -185,14 +160,14 @@ def summary(results: dict[str, dict[str, float]]) -> str:
 def main() -> None:
     parser = Parser(__doc__)
     parser.add_argument("table", choices=TABLES)
-    parser.add_argument("--grocery", type=Path, metavar="DIR")
-    parser.add_argument("--grozi", type=Path, metavar="DIR", help="rows whose data is not given are skipped")
+    for name in SOURCES:
+        parser.add_argument(f"--{name}", type=Path, metavar="DIR", help="rows whose data is not given are skipped")
     parser.add_argument("--only", default="", metavar="TEXT", help="run only the rows whose name contains this")
     parser.add_argument("--work", type=Path, default=Path("runs/tables"), help="for checkpoints, 0.4 GB each")
     parser.add_argument("--results", type=Path, default=RESULTS, help="name an empty folder to run every row anew")
     parser.add_argument("--cache-gb", default="16")
     args = parser.parse_args()
-    roots = {name: path.resolve() for name in BASES if (path := getattr(args, name))}
+    roots = {name: path.resolve() for name in SOURCES if (path := getattr(args, name))}
     path = args.results / f"{args.table}.json"
 
     def saved() -> dict[str, dict[str, float]]:
@@ -201,7 +176,7 @@ def main() -> None:
     for seed in range(3):
         for row in TABLES[args.table]:
             key = f"{row.data}: {row.name}, seed {seed}"
-            needs = set(BASES) if "both" in row.test else {row.data.partition("+")[0]}
+            needs = {*row.data.split("+"), *row.test.split("+")} & set(SOURCES)
             if seed < row.seeds and needs <= roots.keys() and args.only in key and key not in saved():
                 with redirect_stdout(sys.stderr):
                     figures = run_row(row, seed, roots, args.work, ["--cache-gb", args.cache_gb])

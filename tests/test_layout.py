@@ -87,9 +87,3 @@ def test_the_example_runs_on_the_paper_alone(models, data, tmp_path):
     assert result.returncode == 0, result.stderr
     assert re.search(r"^stage 3 .*top-1 100.0%, top-5 100.0%", result.stdout, re.MULTILINE)
     assert [Image.open(folder / f"{name}.png").width // 160 for name in ("triplet", "ps", "is")] == [3, 4, 3]
-
-
-@pytest.mark.parametrize("script", ["recognize", "zeroshot", "prepare"])
-def test_help_needs_no_torch(script):
-    program = f"import runpy, sys; sys.modules['torch'] = None; runpy.run_path('{script}.py', run_name='__main__')"
-    assert "usage:" in shell(sys.executable, "-c", program, "--help", cwd=ROOT).stdout

@@ -4,7 +4,6 @@ import argparse
 import ctypes
 import io
 import logging
-import os
 import platform
 import sqlite3
 import sys
@@ -48,7 +47,7 @@ class Parser(argparse.ArgumentParser):
         super().__init__(description=description, **options)
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        if os.environ.get("RANK", "0") == "0":  # under torchrun, only the first process speaks
+        if feedback.is_leader():
             feedback.log.handlers, feedback.log.propagate = [BesideTheBar()], False
             feedback.log.setLevel(logging.INFO)
             feedback.watcher.set(progress_bar)

@@ -14,7 +14,6 @@ from cat2real.data.boxes import Named
 from cat2real.data.catalog import read_catalog
 from cat2real.data.columns import BOX
 from cat2real.data.crops import SPLITS
-from cat2real.data.overwriting import DETECTIONS, DETECTOR, FIGURES, check_outputs
 from cat2real.data.pictures import BadImage, Box, box_cells
 from cat2real.data.writing import exclusive, write_json
 from cat2real.errors import UserError
@@ -31,7 +30,6 @@ from cat2real.streams import loader_threads
 
 
 def train_detector(flags: Flags) -> None:
-    check_outputs([(flags.out, DETECTOR)], [flags.boxes])
     unfinished = flags.out.with_name(f".resume-{flags.out.name}")
     with exclusive(flags.out, flags.out.with_name(f".lock-training-{flags.out.name}")):
         catalog = read_catalog(flags.data, reading := reading_of(flags))
@@ -51,16 +49,12 @@ def train_detector(flags: Flags) -> None:
 
 
 def detect(flags: Flags) -> None:
-    if (flags.split or flags.json) and not flags.truth:
-        raise UserError("--split and --json go with --truth")
-    if not (flags.paths or flags.truth):
-        raise UserError("give photos or folders")
-    check_outputs([(flags.out, DETECTIONS), (flags.json, FIGURES)], [flags.detector, flags.truth, *flags.paths])
     truth = read_truth(flags) if flags.truth else {}
     photos = named_files(flags.paths or list(map(Path, truth)))
     if truth:
         photos = with_truth(photos, truth, flags)
     detector, scores, unreadable = load_detector(flags.detector, flags.device), DetectionScores(), 0
+    note(f"running on {describe_device(detector.backbone.mean.device)}")
     confidence = detector.confidence if flags.confidence is None else flags.confidence
     wants_boxes = flags.out or not truth  # else standard output is for the figures
     with (

@@ -4,52 +4,25 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from cat2real.commands.console import Parser, table
-from cat2real.commands.flags import Flags, add_model_flags, add_reading_flags, add_speed_flags, reading_of
+from cat2real.commands.console import table
+from cat2real.commands.evaluate_flags import read_evaluate_flags
+from cat2real.commands.flags import Flags, reading_of
+from cat2real.commands.opening import open_recognizer
 from cat2real.data.ids import read_ids
 from cat2real.data.loading import load_data
-from cat2real.data.overwriting import FIGURES, REPORT, check_outputs
 from cat2real.data.reading import Reading
 from cat2real.data.writing import write_json
-from cat2real.errors import UserError
 from cat2real.evaluation.models import Scored, score_model
 from cat2real.evaluation.scores import accuracy, interval, summarise
 from cat2real.model.checkpoints import load_model
 from cat2real.recognition.deployed import score_index
 from cat2real.recognition.index_file import data_of
-from cat2real.recognition.recognizer import Recognizer
 from cat2real.reports.evaluation import write_evaluation_report
-
-
-def read_flags(doc: str | None, argv: list[str] | None) -> Flags:
-    parser = Parser(doc)
-    flag = parser.add_argument
-    add_model_flags(parser).add_argument("--index", type=Path, help="what is deployed: with its calibration and photos")
-    flag("--model", help="where the index's checkpoint or backbone is, if it has moved")
-    flag("--data", type=Path, help="the data folder (default: the checkpoint's, or the index's)")
-    flag("--split", choices=["train", "val", "test"], default="test")
-    others = "other checkpoints or backbones; the report shows the first"
-    flag("--compare", nargs="+", default=[], metavar="MODEL", help=others)
-    flag("--subset", type=Path, metavar="FILE", help="also score the crops of these product ids apart")
-    flag("--brief", action="store_true", help="leave out the per-category table")
-    flag("--json", type=Path, metavar="FILE")
-    flag("--report", type=Path, metavar="FILE.html")
-    add_reading_flags(parser)
-    add_speed_flags(parser)
-    flags = parser.parse_args(argv)
-    if flags.backbone and not flags.data:
-        raise UserError("give the data folder with --data")
-    if flags.index and (flags.compare or flags.size):
-        raise UserError("--index scores the index as it is: drop --compare and --size")
-    check_outputs(
-        [(flags.json, FIGURES), (flags.report, REPORT)], [flags.ckpt, flags.index, flags.subset, *flags.compare]
-    )
-    return flags
 
 
 def evaluate(score: Callable[..., Any], doc: str | None, argv: list[str] | None) -> None:
     """`score` is the function of that name in evaluate.py."""
-    flags = read_flags(doc, argv)
+    flags = read_evaluate_flags(doc, argv)
     (*others, main), reading = of_index(flags) if flags.index else of_models(flags, score)
     listed = read_ids(flags.subset, main.catalog.ids, reading) if flags.subset else set()
     if rows := [i for i, crop in enumerate(main.crops) if crop.product in listed]:
@@ -70,7 +43,7 @@ def of_models(flags: Flags, score: Callable[..., Any]) -> tuple[list[Scored], Re
     model = load_model(flags.ckpt or flags.backbone, flags.size, flags.device)
     reading = reading_of(flags).over(model.record)
     data = load_data(Path(flags.data or model.record["data"]), reading, [flags.split])
-    speed = flags.cache_gb, flags.workers
+    speed = flags.cache_gb, flags.workers, flags.arithmetic
     main, others = score_model(str(flags.ckpt or flags.backbone), model, data, flags.split, score, *speed), []
     for name in flags.compare:
         is_own_backbone = name == model.record.get("settings", {}).get("backbone")  # it sees the same pixels
@@ -81,7 +54,7 @@ def of_models(flags: Flags, score: Callable[..., Any]) -> tuple[list[Scored], Re
 
 
 def of_index(flags: Flags) -> tuple[list[Scored], Reading]:
-    recognizer = Recognizer(flags.index, flags.model, flags.cache_gb, flags.workers, device=flags.device)
+    recognizer = open_recognizer(flags)
     reading = reading_of(flags).over(recognizer.facts)
     return [score_index(recognizer, flags.data or data_of(recognizer.facts), reading, flags.split)], reading
 

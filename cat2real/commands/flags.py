@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from cat2real.data.reading import Reading
+from cat2real.errors import UserError
 
 Flags = argparse.Namespace
 
@@ -34,6 +35,13 @@ def encoding(name: str) -> str:
     return name
 
 
+def check_files(**files: Path | None) -> None:
+    for kind, path in files.items():
+        if path and not path.is_file():
+            fix = "; make it with `recognize.py index`" if kind == "index" else ""
+            raise UserError(f"{path}: there is no such {kind}{fix}")
+
+
 def add_reading_flags(parser: argparse.ArgumentParser) -> None:
     flag = parser.add_argument_group("your files").add_argument
     flag(
@@ -59,8 +67,14 @@ def add_model_flags(parser: argparse.ArgumentParser, required: bool = True) -> A
     return model
 
 
-def add_speed_flags(parser: argparse.ArgumentParser, cache_gb: float | None = 8) -> Any:
-    speed = parser.add_argument_group("speed (the result stays the same)")
+def add_speed_flags(parser: argparse.ArgumentParser, cache_gb: float | None = 8, arithmetic: bool = True) -> Any:
+    speed = parser.add_argument_group("speed")
+    if arithmetic:
+        speed.add_argument(
+            "--arithmetic",
+            choices=["auto", "fp32", "bf16", "int8"],
+            help="auto is the fastest that this machine has; fp32 is exact, and is remembered (default: auto)",
+        )
     speed.add_argument("--device", metavar="NAME", help="cpu, cuda, cuda:1 or mps (default: a GPU if there is one)")
     speed.add_argument(
         "--workers", type=number(int, 0), help="loader threads (default: the cores, up to the paper's 8)"

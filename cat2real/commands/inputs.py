@@ -4,19 +4,30 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from cat2real.commands.flags import Flags, reading_of
 from cat2real.data.annotations import read_boxes
 from cat2real.data.boxes import Named
 from cat2real.data.folders import image_files
 from cat2real.data.pictures import Picture
 from cat2real.data.reading import Reading
 from cat2real.errors import UserError
+from cat2real.recognition.index_file import facts_of
 
 
-def named_files(paths: Sequence[Path]) -> list[Named]:
+def reading_of_inputs(flags: Flags) -> Reading:
+    """As the index remembers it, but for the units: these are not the data's boxes."""
+    return reading_of(flags).over(facts_of(flags.index) | {"box_units": None})
+
+
+def check_paths(paths: Sequence[Path]) -> None:
     """A missing image among others gets an error row. A missing folder could be any number of them, so it stops us."""
     for path in paths:
         if not os.path.lexists(path) and (len(paths) == 1 or not path.suffix):
             raise UserError(f"{path}: there is no such file or folder")
+
+
+def named_files(paths: Sequence[Path]) -> list[Named]:
+    check_paths(paths)
     files = [Named(Picture(str(file)), str(file), {}, {}) for path in paths for file in image_files(path)]
     if not files:
         raise UserError("there are no images in the inputs")

@@ -1,23 +1,28 @@
 """recognize.py predict."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from functools import partial
+from itertools import takewhile
 from pathlib import Path
 
-from cat2real.commands.flags import Flags, reading_of
-from cat2real.commands.inputs import named_boxes, named_files
+from cat2real.commands.flags import Flags
+from cat2real.commands.inputs import named_boxes, named_files, reading_of_inputs
+from cat2real.commands.opening import open_recognizer
 from cat2real.commands.prediction_columns import Columns
 from cat2real.commands.results import Write, open_results
 from cat2real.data.boxes import Named
 from cat2real.data.ids import read_ids
-from cat2real.data.overwriting import COUNTS, PREDICTIONS, REPORT, check_outputs
 from cat2real.data.pictures import BadImage
+from cat2real.data.reading import Reading
 from cat2real.data.writing import is_stream
 from cat2real.errors import UserError
+from cat2real.extensions.context import place_of
 from cat2real.feedback import note, progress
+from cat2real.model.crew import Crew, crew_of
+from cat2real.model.embedding import joined
 from cat2real.recognition.decisions import Prediction, count_facings, label_of
-from cat2real.recognition.index_file import facts_of
 from cat2real.recognition.journal import Embed, resumable
 from cat2real.recognition.recognizer import Recognizer
 from cat2real.reports.predictions import PredictionReport
@@ -27,14 +32,20 @@ from cat2real.streams import batches
 COUNT_COLUMNS = ("image", "product_id", "name", "facings")
 BATCH = 128  # what a kill can cost
 
+Answered = list[tuple[Named, Prediction]]
+Answering = Callable[[list[Named]], Answered]
+
 
 def predict(flags: Flags) -> None:
-    check_flags(flags)
-    reading = reading_of(flags).over(facts_of(flags.index) | {"box_units": None})  # these are not the data's boxes
+    reading = reading_of_inputs(flags)
     inputs = named_boxes(flags.boxes, flags.paths, reading) if flags.boxes else named_files(flags.paths)
-    recognizer = Recognizer(
-        flags.index, flags.model, flags.cache_gb, flags.workers, detector=flags.detector, device=flags.device
-    )
+    recognizer = open_recognizer(flags)
+    find = partial(find_boxes, recognizer, flags.confidence)
+    with crew_of(recognizer.device, embed=recognizer.embedder.embed, find=find) as crew:
+        answer_all(flags, inputs, reading, recognizer, crew)
+
+
+def answer_all(flags: Flags, inputs: list[Named], reading: Reading, recognizer: Recognizer, crew: Crew) -> None:
     names = recognizer.gallery.names
     scope = frozenset(read_ids(flags.only, names, reading)) if flags.only else None
     columns, report = Columns(flags, list(inputs[0].extras), reading, recognizer.facts), PredictionReport(names, scope)
@@ -44,14 +55,20 @@ def predict(flags: Flags) -> None:
     with ExitStack() as stack:
         write = stack.enter_context(open_results(flags.out, columns.header, "predictions"))
         counts = stack.enter_context(open_results(flags.counts, COUNT_COLUMNS, "counts")) if flags.counts else None
-        embed: Embed = recognizer.embedder.embed
+        embed: Embed = crew.embed
         if out := next((path for path in (flags.out, flags.counts) if path and not is_stream(path)), None):
             embed = stack.enter_context(resumable(embed, recognizer.facts["model"], out))
         shelves = Shelves(names, scope, counts, flags.pictures, inputs)
-        work = with_found_boxes(inputs, recognizer, flags.confidence) if flags.detector else in_batches(inputs)
-        for photo, batch in work:
-            predictions = recognizer.answer(embed([item.picture for item in batch]), flags.top, scope)
-            for item, prediction in zip(batch, predictions, strict=True):
+
+        def answer(batch: list[Named]) -> Answered:
+            pictures = [item.picture for item in batch]
+            parts = [embed(part) for part in batches(pictures, BATCH * crew.size)]
+            predictions = recognizer.answer(joined(parts), flags.top, scope, list(map(place_of, pictures)))
+            return list(zip(batch, predictions, strict=True))
+
+        work = with_found_boxes(inputs, crew, answer) if flags.detector else as_given(inputs, BATCH * crew.size, answer)
+        for photo, answered in work:
+            for item, prediction in answered:
                 write(columns.row(item, prediction), item.picture.path)
                 report.add(item.picture, prediction)
                 shelves.add(item, prediction)
@@ -98,31 +115,35 @@ class Shelves:
             save_shelf_picture(self.files[photo.picture.path], photo.picture.path, answers)
 
 
-def check_flags(flags: Flags) -> None:
-    if not (flags.paths or flags.boxes):
-        raise UserError("give image files, folders, or --boxes")
-    if (flags.counts or flags.pictures) and not (flags.detector or flags.boxes):
-        raise UserError("--counts and --pictures are for shelf photos: give --detector or --boxes")
-    if flags.counts and flags.counts.suffix.casefold() == ".json":
-        raise UserError("--counts writes .csv or .jsonl")
-    outputs = [(flags.out, PREDICTIONS), (flags.counts, COUNTS), (flags.report, REPORT)]
-    check_outputs(outputs, [flags.index, flags.boxes, flags.only, flags.detector, *flags.paths])
+def as_given(inputs: list[Named], size: int, answer: Answering) -> Iterator[tuple[Named | None, Answered]]:
+    """The answers in the inputs' order. A photo's boxes are answered together, wherever in the table they are."""
+    photos = defaultdict(list)
+    for row, item in enumerate(inputs):
+        photos[item.picture.path if item.picture.box else row].append(row)
+    batch, ready, written = list[int](), dict[int, tuple[Named, Prediction]](), 0
+    for count, rows in enumerate(progress(photos.values(), "predicting", "photo"), 1):
+        batch += rows
+        if len(batch) >= size or count == len(photos):
+            ready.update(zip(batch, answer([inputs[row] for row in batch]), strict=True))
+            batch, due = [], list(takewhile(ready.__contains__, range(written, len(inputs))))
+            written += len(due)
+            yield None, [ready.pop(row) for row in due]
 
 
-def in_batches(inputs: list[Named]) -> Iterator[tuple[Named | None, list[Named]]]:
-    """Like `with_found_boxes`, but no batch is known to complete a photo."""
-    return ((None, batch) for batch in batches(progress(inputs, "predicting", "image"), BATCH))
+def with_found_boxes(photos: list[Named], crew: Crew, answer: Answering) -> Iterator[tuple[Named | None, Answered]]:
+    """Each photo, and the answers for its boxes."""
+    for some in batches(progress(photos, "predicting", "photo"), crew.size):
+        yield from zip(some, (answer(boxes) for part in crew.run("find", some) for boxes in part), strict=True)
 
 
-def with_found_boxes(
-    photos: list[Named], recognizer: Recognizer, confidence: float | None
-) -> Iterator[tuple[Named | None, list[Named]]]:
-    """Each photo, and its boxes; or else the photo again, with its problem."""
-    for photo in progress(photos, "predicting", "photo"):
+def find_boxes(recognizer: Recognizer, confidence: float | None, photos: Sequence[Named]) -> list[list[Named]]:
+    """For each photo its boxes; or else the photo again, with its problem."""
+
+    def boxes_of(photo: Named) -> list[Named]:
         try:
             found = recognizer.locate(photo.picture, confidence=confidence)
         except BadImage as error:
-            yield photo, [photo._replace(picture=photo.picture._replace(problem=str(error)))]
-            continue
-        boxes = [Named(photo.picture._replace(box=item.box), photo.name, item._asdict(), {}) for item in found]
-        yield photo, boxes
+            return [photo._replace(picture=photo.picture._replace(problem=str(error)))]
+        return [Named(photo.picture._replace(box=item.box), photo.name, item._asdict(), {}) for item in found]
+
+    return list(map(boxes_of, photos))

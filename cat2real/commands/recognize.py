@@ -20,6 +20,7 @@ from cat2real.commands.flags import (
     add_speed_flags,
     number,
 )
+from cat2real.recognition.rule import MISSING_SHARE, PRECISION
 
 BOXES = "a table with image, x1, y1, x2, y2; or COCO, YOLO, Pascal VOC or Label Studio"
 
@@ -33,7 +34,7 @@ def index_flags(parser: ArgumentParser) -> None:
         "--photos",
         type=number(int, 0),
         metavar="N",
-        help="add a prototype from up to N training crops of each product (default: as last time, at first 0)",
+        help="add the training crops, and a prototype of each product's first N (default: as last time, at first 0)",
     )
     flag("--allow-removal", action="store_true", help="confirm an export that loses over a fifth of the catalog")
     flag("--rebuild", action="store_true", help="change the index's model")
@@ -50,12 +51,17 @@ def calibrate_flags(parser: ArgumentParser) -> None:
     flag = parser.add_argument
     add_index_flags(parser)
     flag("--data", type=Path, metavar="DIR", help="with labelled validation crops (default: the index's)")
-    flag("--precision", type=SHARE, default=0.95, help="share of accepted answers that are right (default: 0.95)")
+    flag(
+        "--precision",
+        type=SHARE,
+        default=PRECISION,
+        help="share of accepted answers that are right (default: %(default)s)",
+    )
     flag(
         "--missing-share",
         type=number(float, 0, 0.99),
-        default=0.2,
-        help="expected share of crops whose product the catalog lacks (default: 0.2)",
+        default=MISSING_SHARE,
+        help="expected share of crops whose product the catalog lacks (default: %(default)s)",
     )
     add_reading_flags(parser)
     add_speed_flags(parser, cache_gb=0)
@@ -90,7 +96,7 @@ def train_detector_flags(parser: ArgumentParser) -> None:
     flag("--steps", type=COUNT, default=1000, help="each draws one new shelf (default: 1000)")
     flag("--seed", type=number(int, 0), default=0)
     add_reading_flags(parser)
-    add_saving_flag(add_speed_flags(parser, cache_gb=None))
+    add_saving_flag(add_speed_flags(parser, cache_gb=None, arithmetic=False))
 
 
 def detect_flags(parser: ArgumentParser) -> None:
@@ -103,7 +109,7 @@ def detect_flags(parser: ArgumentParser) -> None:
     flag("--split", choices=["train", "val", "test"], help="only the photos of this split of --truth")
     flag("--json", type=Path, metavar="FILE", help="the figures of --truth")
     add_reading_flags(parser)
-    add_speed_flags(parser, cache_gb=None)
+    add_speed_flags(parser, cache_gb=None, arithmetic=False)
 
 
 def serve_flags(parser: ArgumentParser) -> None:
@@ -145,5 +151,6 @@ def main(argv: list[str] | None = None) -> None:
     for name, (_, add_flags, text) in COMMANDS.items():
         add_flags(commands.add_parser(name, help=text, description=text))
     flags = parser.parse_args(argv)
+    importlib.import_module("cat2real.commands.recognize_checks").check(flags)
     module = importlib.import_module(f"cat2real.commands.{COMMANDS[flags.command][0]}")  # only now comes torch
     getattr(module, flags.command.replace("-", "_"))(flags)

@@ -4,11 +4,11 @@ import os
 import socket
 
 from cat2real.commands.flags import Flags
+from cat2real.commands.opening import open_recognizer
 from cat2real.data.catalog import data_folder
 from cat2real.errors import UserError, import_extra
 from cat2real.feedback import note
 from cat2real.recognition.index_file import data_of
-from cat2real.recognition.recognizer import Recognizer
 
 
 def serve(flags: Flags) -> None:
@@ -24,7 +24,7 @@ def serve(flags: Flags) -> None:
         raise UserError(
             f"other machines can reach {flags.host}, so it needs a token: set CAT2REAL_TOKEN, or pass --token"
         )
-    recognizer = Recognizer(flags.index, flags.model, 0, flags.workers, detector=flags.detector, device=flags.device)
+    recognizer = open_recognizer(flags)
     data = flags.data or data_of(recognizer.facts)
     if flags.data and str(data_folder(data).resolve()) != recognizer.facts["root"]:
         note(f"labels go to {data}, and `index` reads them only when it is given that folder with --data")

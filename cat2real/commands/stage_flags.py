@@ -6,7 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from cat2real.commands.console import Parser
-from cat2real.commands.flags import COUNT, SHARE, add_reading_flags, add_saving_flag, add_speed_flags, number
+from cat2real.commands.flags import (
+    COUNT,
+    SHARE,
+    Flags,
+    add_reading_flags,
+    add_saving_flag,
+    add_speed_flags,
+    check_files,
+    number,
+)
+from cat2real.commands.inputs import check_paths
+from cat2real.errors import UserError
 from cat2real.training.settings import PRESETS, Extras
 
 AUTO_COUNT = number(int, 1, auto=True)
@@ -36,15 +47,33 @@ SETTINGS: dict[str, tuple[Any, str]] = {  # a type or the choices; "ours" marks 
     "categories": (AUTO_COUNT, "Table 2: train on so many categories, drawn by the seed; auto is all"),
     "catalog_queries": (("augmented", "scenes"), "what is done to them; the paper's"),
     "head": (
-        ("whole", "attention", "attention+middle"),
-        "what trains of SigLIP's pooling head, and whether a second one reads the middle blocks; ours",
+        ("whole", "attention", "attention+middle", "attention+words"),
+        "what trains of SigLIP's pooling head, and which further heads read the lower blocks; ours",
     ),
     "loss": (("triplet", "softmax"), "triplet is the paper's Eq. 2"),
     "temperature": (number(float, 1e-3), "of the softmax; ours"),
     "correction": (("on", "off"), "after stage 3, guard products that come later; ours"),
     "crowding": (SHARE, "in the correction: more favours new products over trained ones; ours"),
+    "rivals": (AUTO_COUNT, "products with no crops to train on, the hardest first; auto is all, as in the paper"),
+    "most_images": (number(int, 100, auto=True), "crops and their products' images to train on; auto is all"),
+    "least_queries": (number(int, 0), "in an epoch; catalog images make up what the crops lack; ours"),
+    "shelf_context": (("on", "off"), "when naming boxes, use their sizes and their neighbours; ours"),
     "seed": (number(int, 0), "of sampling and augmentation"),
 }
+
+
+def read_stage_flags(stage: int, doc: str | None, recipe_class: Any, argv: list[str] | None) -> Flags:
+    flags = stage_parser(stage, doc, recipe_class).parse_args(argv)
+    if not (flags.data or flags.ckpt):
+        raise UserError("give the data folder with --data")
+    if flags.detector and not flags.unlabelled:
+        raise UserError("--detector is for the shelf photos of --unlabelled")
+    check_files(checkpoint=flags.ckpt, detector=flags.detector)
+    check_paths(flags.unlabelled or [])
+    flags.out = flags.out or (flags.ckpt.parent if stage > 1 else Path())
+    if flags.out.is_file():
+        raise UserError(f"{flags.out} is a file, and --out names a folder")
+    return flags
 
 
 def stage_parser(stage: int, doc: str | None, recipe_class: Any) -> Parser:
@@ -56,6 +85,8 @@ def stage_parser(stage: int, doc: str | None, recipe_class: Any) -> Parser:
     flag("--out", type=Path, help=f"folder to write to (default: {folder})")
     flag("--preset", choices=PRESETS, help="a recipe; flags override it")
     flag("--exclude-products", type=Path, metavar="FILE", help="Table 2: ids to purge from training")
+    flag("--unlabelled", type=Path, nargs="+", metavar="PATH", help="store crops with no labels: images or folders")
+    flag("--detector", type=Path, metavar="FILE", help="the images of --unlabelled are shelves: find their products")
     flag("--overwrite", action="store_true", help="train, and replace any result that is there")
     add_reading_flags(parser)
     settings = parser.add_argument_group("settings")

@@ -9,7 +9,9 @@ photos (prototypes), or by the photos themselves (knn). Reads a data folder; pri
 from pathlib import Path
 
 from cat2real.commands.console import Parser
+from cat2real.commands.early import check_data
 from cat2real.commands.flags import COUNT, Flags, add_reading_flags, add_speed_flags
+from cat2real.data.catalog import find_catalog
 from cat2real.data.overwriting import FIGURES, PLOT, PROBABILITIES, check_outputs
 from cat2real.training.settings import DEFAULT_BACKBONE
 
@@ -83,6 +85,8 @@ def read_flags(argv: list[str] | None) -> Flags:
 
 def main(argv: list[str] | None = None) -> None:
     flags = read_flags(argv)
+    if find_catalog(flags.data):
+        check_data(flags)
     from cat2real.commands.zeroshot_run import run  # only now comes torch
 
     run(flags)

@@ -30,7 +30,7 @@ def run(flags: Flags) -> None:
     classes = data.catalog.ids or sorted({p.product for p in data.crops["train"] + data.crops["test"]})
     names = class_names(classes, data.catalog.names) if flags.method == "text" else classes
     models = ((name, load_model(name, flags.size, flags.device)) for name in flags.backbone)
-    train, test = embed_folds(data, classes, models, flags.cache_gb, flags.workers)
+    train, test = embed_folds(data, classes, models, flags.cache_gb, flags.workers, flags.arithmetic)
     if flags.method == "text":
         results = by_text(flags, train, test, classes, names)
     elif flags.method == "captions":

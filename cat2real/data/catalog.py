@@ -73,6 +73,12 @@ def find_catalog(data: Path) -> Path | None:
 
 def read_catalog(data: Path, reading: Reading = PLAINLY, refresh: bool = False) -> Catalog:
     """With `refresh`, the server is asked about every image URL, however lately it was fetched."""
+    listed = list_catalog(data, reading)
+    return Catalog(with_local_copies(listed.images, reading.allow_host, refresh), listed.names, listed.categories)
+
+
+def list_catalog(data: Path, reading: Reading) -> Catalog:
+    """Nothing is fetched, so an image may be a URL."""
     if not (source := find_catalog(data)):
         raise UserError(
             f"{data} has neither catalog.csv nor a catalog/ folder: check --data, or name the table with it"
@@ -102,7 +108,7 @@ def read_catalog(data: Path, reading: Reading = PLAINLY, refresh: bool = False) 
         for product, pictures in images.items()
         for _, picture in sorted(pictures, key=lambda pair: not pair[0]) or [(True, blank[product])]
     ]
-    return Catalog(with_local_copies(listed, reading.allow_host, refresh), details["name"], details["category"])
+    return Catalog(listed, details["name"], details["category"])
 
 
 def open_catalog(path: Path, reading: Reading) -> Table:

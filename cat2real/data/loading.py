@@ -10,7 +10,7 @@ from cat2real.data.catalog import Catalog, find_catalog, read_catalog
 from cat2real.data.crops import draw_splits, read_crops
 from cat2real.data.decoding import decode, file_digest
 from cat2real.data.images import cut, shelf_photo
-from cat2real.data.margins import is_blank
+from cat2real.data.margins import refuse_blank
 from cat2real.data.pictures import BadImage, Picture, list_problems
 from cat2real.data.reading import PLAINLY, Reading
 from cat2real.data.reviews import reviewed_crops
@@ -87,8 +87,8 @@ def inspect(pictures: list[Picture], pixels: bool = True, packshots: bool = Fals
             if pixels:
                 image = shelf_photo(path) if boxed else decode(path, copies.DECODED_AT)
                 sketch = copies.sketch(image)
-                if packshots and is_blank(image):
-                    raise BadImage("the image is blank")
+                if packshots:
+                    refuse_blank(image)
         except BadImage as error:
             return [pictures[i]._replace(digest=digest, problem=pictures[i].problem or str(error)) for i in rows]
         found = [pictures[i]._replace(digest=digest, sketch=sketch) for i in rows]

@@ -5,10 +5,13 @@ from typing import Literal
 import numpy as np
 from PIL import Image, ImageFilter
 
+from cat2real.data.pictures import BadImage
+
 # A model keeps the way of trimming that it was made with. "plain" is today's; True trims white only.
 Trim = Literal["plain"] | bool
 TOLERANCE = 5  # levels; it is small, so that a white pack keeps its edge
 MOST_NOISE, MOST_TINT = 16, 24  # levels by which a plain margin's pixels, and its channels, may differ
+BLANK = "the image is blank"
 
 
 def without_margin(image: Image.Image, trim: Trim) -> Image.Image:
@@ -57,6 +60,11 @@ def is_blank(image: Image.Image) -> bool:
     """Nothing but white, grey, black or transparency. As a packshot it would attract every empty crop."""
     pixels = np.asarray(image.resize((32, 32), Image.Resampling.BOX), int).reshape(-1, 3)
     return bool(np.ptp(pixels, axis=0).max() <= TOLERANCE and np.ptp(pixels.mean(axis=0)) <= MOST_TINT)
+
+
+def refuse_blank(packshot: Image.Image) -> None:
+    if is_blank(packshot):
+        raise BadImage(BLANK)
 
 
 def cut_out(packshot: Image.Image) -> Image.Image:

@@ -5,21 +5,15 @@ products that came later. The correction is fitted once, on the training crops, 
 for a new product. Its constants were chosen on products held out of training.
 """
 
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from cat2real.feedback import note
-
 BANK = 4096  # training crops that a checkpoint remembers, as vectors
 NEAREST = 10  # of them, say how crowded a catalog image's neighbourhood is
 SHRINKAGE = 5  # added to each variance before whitening, in units of the mean variance
-FEWEST_PRODUCTS, FEWEST_CROPS = 10, 100  # with fewer, a mean describes the products and not the domain
-SCENES = 4  # of each product, for a correction without crops
+FEWEST_PRODUCTS, FEWEST_CROPS = 10, 100
 
 
 class Correction(nn.Module):
@@ -38,47 +32,43 @@ class Correction(nn.Module):
         if not catalog:
             return vectors
         # 3. Shorten a catalog vector, and so lower its scores, as far as training crops crowd around it.
-        crowded = (vectors @ self.bank.T).topk(NEAREST).values.mean(dim=1, keepdim=True)
+        crowded = (vectors @ self.bank.T).topk(min(NEAREST, len(self.bank))).values.mean(dim=1, keepdim=True)
         return vectors * (1 - self.crowding * crowded)
 
 
-def correct(
-    data: Any,
-    kept: np.ndarray,
-    embed: Callable[..., Tensor],
-    embed_scenes: Callable[..., Tensor] | None,
-    crowding: float,
-) -> Correction | None:
-    """Fit it on the `kept` crops of common.py's dataset. With no crops at all, scenes stand in for them."""
-    rows = np.flatnonzero(kept)
-    if embed_scenes and not data.crops:
-        rows = np.arange(len(data.queries)).repeat(SCENES)
-    rows = rows[draw_bank(data.labels[rows])]
-    products, queries = np.unique(data.labels[rows]), [data.queries[row] for row in rows]
-    if len(products) < FEWEST_PRODUCTS or len(rows) < FEWEST_CROPS:
-        note(f"no correction for new products: it needs {FEWEST_CROPS} crops of {FEWEST_PRODUCTS} products")
-        return None
-    crops = (
-        embed_scenes(queries, 1 + np.arange(len(rows)) % SCENES) if embed_scenes and not data.crops else embed(queries)
-    )
-    packshots = embed([data.images[i] for product in products for i in data.views(product)])
-    return fit_correction(crops, data.labels[rows], packshots, crowding)
+def are_enough(labels: np.ndarray) -> bool:
+    """With fewer crops, a mean describes their products and not the store."""
+    return len(labels) >= FEWEST_CROPS and len(np.unique(labels)) >= FEWEST_PRODUCTS
 
 
 def fit_correction(crops: Tensor, labels: np.ndarray, packshots: Tensor, crowding: float) -> Correction:
     """From labelled crops' vectors, and those of the same products' catalog images."""
-    _, product, counts = map(torch.from_numpy, np.unique(labels, return_inverse=True, return_counts=True))
-    centres = torch.zeros(len(counts), crops.shape[1]).index_add_(0, product, crops) / counts[:, None]
-    variances, directions = torch.linalg.eigh((crops - centres[product]).T.cov())
-    whitening = directions / (variances.clamp(min=0) + SHRINKAGE * variances.mean() + 1e-12).sqrt()
+    whitening = whitening_for(spread_within(crops, labels)[2], SHRINKAGE)
     means = torch.stack([crops.mean(dim=0), packshots.mean(dim=0)])
     return Correction(means, whitening, normalize((crops - means[0]) @ whitening), torch.tensor(crowding))
 
 
-def draw_bank(labels: np.ndarray) -> np.ndarray:
-    """Up to BANK crops, taken a few of a product at a time, so that its spread can be seen."""
+def spread_within(crops: Tensor, labels: np.ndarray) -> tuple[np.ndarray, Tensor, Tensor]:
+    """The products that occur, the mean of each one's crops, and each crop's way from its mean."""
+    products, place, counts = np.unique(labels, return_inverse=True, return_counts=True)
+    sums = torch.zeros(len(counts), crops.shape[1]).index_add_(0, torch.from_numpy(place), crops)
+    centres = sums / torch.from_numpy(counts)[:, None]
+    return products, centres, crops - centres[place]
+
+
+def whitening_for(deviations: Tensor, shrinkage: float) -> Tensor:
+    variances, directions = torch.linalg.eigh(deviations.T @ deviations / max(1, len(deviations) - 1))
+    return directions / (variances.clamp(min=0) + shrinkage * variances.mean() + 1e-12).sqrt()
+
+
+def draw_bank(labels: np.ndarray, most: int = BANK) -> np.ndarray:
+    return np.sort(in_turns(labels)[:most])
+
+
+def in_turns(labels: np.ndarray) -> np.ndarray:
+    """The crops in a seeded order that takes a few of a product at a time, so that its spread can be seen."""
     order = np.random.default_rng(0).permutation(len(labels))
     order = order[np.argsort(labels[order], kind="stable")]
     turn = (np.arange(len(order)) - np.searchsorted(labels[order], labels[order])) // NEAREST
     luck = np.random.default_rng(0).random(labels.max(initial=0) + 1)[labels[order]]
-    return np.sort(order[np.lexsort((luck, turn))[:BANK]])
+    return order[np.lexsort((luck, turn))]

@@ -55,6 +55,7 @@ class Backbone(nn.Module):
         self.model, self.kind, self.size, self.trim = model, model.config.model_type, size, trim
         self.preprocessing = {"size": size, "mean": list(mean), "std": list(std), "trim": trim}
         self.blocks = list(model.get_submodule(FAMILIES[self.kind].blocks))
+        self.running, self.arithmetic = self.blocks, "fp32"  # arithmetic.py puts cheaper copies here
         self.head = [model.get_submodule(name) for name in FAMILIES[self.kind].head]
         for name, values in (("mean", mean), ("std", std)):
             self.register_buffer(name, 255 * torch.tensor(values)[:, None, None], persistent=False)
@@ -75,8 +76,9 @@ class Backbone(nn.Module):
         if self.kind == "dinov3_vit":
             blank = tokens.new_empty(0, 3, *(shape or (self.size, self.size)), dtype=torch.float32)
             options["position_embeddings"] = self.model.rotary_emb(blank)
-        for block in self.blocks[start:stop]:
-            if block is not self.blocks[-1] or self.kind == "siglip_vision_model":
+        for block in self.running[start:stop]:
+            tokens = tokens.to(next(block.parameters()).dtype)
+            if block is not self.running[-1] or self.kind == "siglip_vision_model":
                 tokens = block(tokens, **options)
             elif self.kind.startswith("dinov2"):
                 tokens = class_token_through(block, tokens)
@@ -87,7 +89,7 @@ class Backbone(nn.Module):
     def pool(self, tokens: Tensor) -> Tensor:
         """What the last block gives -> unit vectors."""
         norm, *rest = self.head
-        pooled = norm(tokens)
+        pooled = norm(tokens.float())
         for part in rest:
             pooled = pool_with_probe(part, pooled) if self.kind == "siglip_vision_model" else part(pooled)
         return normalize(pooled.float(), dim=-1)

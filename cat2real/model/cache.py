@@ -44,7 +44,8 @@ class Cache:
                 return from_bytes(self.disk.get(self.model + key), self.model + key)
         return None
 
-    def put(self, key: str, array: np.ndarray) -> bool:
+    def put(self, key: str, array: np.ndarray, spare: int = 0) -> bool:
+        """Unless that would leave less than `spare` bytes of the budget."""
         if self.disk is None or self.is_full:
             return False
         content = to_bytes(array, self.model + key)
@@ -53,8 +54,9 @@ class Cache:
                 self.disk.check(fix=True, retry=True)  # deletes what killed runs, and file managers, have left
                 self.is_tidy = True
             with self.disk.transact(retry=True):  # so that processes do not spend the same room twice
-                self.is_full = not make_room(self.disk, self.budget - len(content), self.model)
-                return not self.is_full and self.disk.set(self.model + key, content, tag=self.model)
+                fits = make_room(self.disk, self.budget - len(content) - spare, self.model)
+                self.is_full = not (fits or spare)
+                return fits and self.disk.set(self.model + key, content, tag=self.model)
         return False
 
 

@@ -10,6 +10,9 @@ from cat2real.data.pictures import Picture
 from cat2real.errors import UserError
 from cat2real.extensions.correction import Correction
 from cat2real.extensions.middle import MiddleHead
+from cat2real.extensions.words import WordsHead
+from cat2real.feedback import note
+from cat2real.model.arithmetic import describe_running, use_arithmetic
 from cat2real.model.backbones import load_backbone, pack_backbone, unpack_backbone
 from cat2real.model.devices import choose_device
 from cat2real.model.embedding import Embedder
@@ -17,15 +20,23 @@ from cat2real.model.encoder import Encoder
 from cat2real.model.files import Record, read_file, save_file
 from cat2real.model.halves import cut_below
 
-VERSION = 3  # docs/formats.md says what each version adds. A file is written in the lowest that can hold it
+VERSION = 4  # docs/formats.md says what each version adds. A file is written in the lowest that can hold it
+HEADS = {head.stored_as: head for head in (MiddleHead, WordsHead)}
 
 
 class Model(NamedTuple):
     encoder: Encoder
     record: Record  # all that a checkpoint holds besides the weights; empty for a frozen backbone
 
-    def embedder(self, cache_gb: float = 0, workers: int | None = None) -> Embedder:
+    @property
+    def arithmetic(self) -> str:
+        """Unless another is asked for. A checkpoint that names none keeps the very scores that it has always given."""
+        return self.record.get("arithmetic", "fp32") if self.record else "auto"
+
+    def embedder(self, cache_gb: float = 0, workers: int | None = None, arithmetic: str | None = None) -> Embedder:
         """A checkpoint is cut where it was in training, so that it finds what the stages have cached."""
+        use_arithmetic(self.encoder.backbone, arithmetic or self.arithmetic, len(self.encoder.blocks))
+        note(f"running on {describe_running(self.encoder.backbone)}")
         halves = cut_below(self.encoder, trained_from(self.record, len(self.encoder.blocks))) if self.record else None
         return Embedder(self.encoder, halves, cache_gb, workers)
 
@@ -49,6 +60,8 @@ def save_checkpoint(path: Path, encoder: Encoder, record: Record) -> None:
         if part.stored_as
     }
     version = 3 if encoder.trim == "plain" else 2 if encoder.pooling.stored_as else 1
+    if "words" in additions or "heights" in record:
+        version = 4
     save_file(path, "checkpoint", version, record | additions | pack_backbone(encoder.backbone, path))
 
 
@@ -61,7 +74,7 @@ def load_checkpoint(path: Path, size: int | None = None, device: str | None = No
     try:
         backbone = unpack_backbone(record, size).to(choose_device(device))
         cut = trained_from(record, len(backbone.blocks))
-        pooling = MiddleHead(backbone, cut, record.pop("middle")) if "middle" in record else None
+        pooling = next((head(backbone, cut, record.pop(name)) for name, head in HEADS.items() if name in record), None)
         finish = Correction(**record.pop("correction")) if "correction" in record else None
     except (KeyError, TypeError, ValueError, RuntimeError) as error:
         raise UserError(f"{path} is a damaged checkpoint ({error!r:.80}): copy or train it again") from None

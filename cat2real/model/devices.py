@@ -4,7 +4,9 @@ import os
 import shutil
 import subprocess
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from cat2real.errors import UserError
 
@@ -35,7 +37,7 @@ def has_nvidia_gpu() -> bool:
 
 def describe_device(device: torch.device) -> str:
     if device.type == "cuda":
-        return f"{device} ({torch.cuda.get_device_name(device)}), {'bf16' if has_bf16(device) else 'fp32'}"
+        return f"{device} ({torch.cuda.get_device_name(device)})"
     return f"cpu, {torch.get_num_threads()} threads" if device.type == "cpu" else str(device)
 
 
@@ -43,6 +45,12 @@ def has_bf16(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
 
 
-def mixed_precision(device: torch.device) -> torch.autocast:
+def mixed_precision(device: torch.device, arithmetic: str = "bf16") -> torch.autocast:
     """bf16 on GPUs that have it. Never fp16, in which DINOv3 overflows."""
-    return torch.autocast(device.type, torch.bfloat16, enabled=has_bf16(device))
+    return torch.autocast(device.type, torch.bfloat16, enabled=arithmetic == "bf16" and has_bf16(device))
+
+
+def on_device(array: np.ndarray, device: torch.device) -> Tensor:
+    """From pinned memory, the copy to a GPU runs beside its work."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

@@ -4,7 +4,9 @@ A cache entry is named by the lower half and by the very pixels that went in, so
 """
 
 import hashlib
+import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
@@ -18,6 +20,7 @@ from cat2real.data.pictures import BadImage, Picture
 from cat2real.errors import UserError
 from cat2real.feedback import progress
 from cat2real.model.cache import Cache
+from cat2real.model.devices import on_device
 from cat2real.model.encoder import Encoder
 from cat2real.model.halves import Halves, all_frozen
 from cat2real.streams import batches, in_threads, loader_threads
@@ -42,6 +45,16 @@ class Embedded(NamedTuple):
     errors: dict[int, str]  # by place
 
 
+def joined(parts: Sequence[Embedded]) -> Embedded:
+    if len(parts) == 1:  # it can be gigabytes
+        return parts[0]
+    errors, start = dict[int, str](), 0
+    for part in parts:
+        errors |= {start + i: error for i, error in part.errors.items()}
+        start += len(part.vectors)
+    return Embedded(torch.cat([torch.empty(0), *(part.vectors for part in parts)]), errors)
+
+
 class Embedder:
     """It can be shared between threads."""
 
@@ -52,6 +65,7 @@ class Embedder:
         self.workers = loader_threads(workers)
         self.cache = Cache(self.halves.name(), cache_gb) if cache_gb and self.halves.name else None
         self.keys: dict[Hashable, str] = {}  # from a request's name to its entry in the cache
+        self.reserved = 0
 
     def embed(self, sources: Sequence[Source], label: str | None = None, catalog: bool = False) -> Embedded:
         """The finished vectors of unaugmented images."""
@@ -71,16 +85,30 @@ class Embedder:
         vectors[list(errors)] = 0
         return Embedded(vectors, errors)
 
+    @contextmanager
+    def keeping_room(self, images: int) -> Iterator[None]:
+        """Within it, the cache stops filling while so many images still fit. For one thread only."""
+        self.reserved = images
+        try:
+            yield
+        finally:
+            self.reserved = 0
+
     def request(self, source: Source) -> Request:
         inspected = source if isinstance(source, Picture) and source.digest else None
         return Request(partial(self.load, source), name=inspected)
 
-    def load(self, source: Source) -> Image.Image:
-        """Boxes are kept once cut out, or shuffling would decode a shelf photo for each of them."""
+    def load(self, source: Source, again: bool = False) -> Image.Image:
+        """Boxes are kept once cut out, or shuffling would decode a shelf photo for each of them.
+
+        So is a large file once scaled, if it will be loaded `again` for other augmentations.
+        """
         size, trim = self.encoder.size, self.encoder.trim
-        if not (self.cache and isinstance(source, Picture) and source.box and source.digest) or source.problem:
+        if not (self.cache and isinstance(source, Picture) and source.digest) or source.problem:
             return load_image(source, size, trim)
-        key = "_".join(map(str, (source.digest, *source.box)))
+        if not (source.box or (again and file_size(source.path) > size**2)):
+            return load_image(source, size, trim)
+        key = "_".join(map(str, (source.digest, *(source.box or ()))))
         if (crop := self.cache.get(key)) is None:
             crop = np.asarray(load_image(source, size, trim))
             self.cache.put(key, crop)
@@ -94,16 +122,16 @@ class Embedder:
             known = [i for i, item in enumerate(chunk) if item.hidden is not None]
             parts = [self.compute([chunk[i] for i in new])] if new else []
             if known:
-                parts.append(torch.from_numpy(np.array([chunk[i].hidden for i in known])).to(self.encoder.device))
+                parts.append(from_cache(on_device(np.array([chunk[i].hidden for i in known]), self.encoder.device)))
             hidden = parts[0] if len(parts) == 1 else torch.cat(parts)[np.argsort(new + known)]
             yield hidden, [item.error for item in chunk]
 
     @torch.no_grad()
     def compute(self, items: list[Fetched]) -> Tensor:
-        hidden = self.halves.lower(torch.from_numpy(np.array([item.pixels for item in items])))
+        hidden = self.halves.lower(on_device(np.array([item.pixels for item in items]), self.encoder.device))
         if self.cache and not self.cache.is_full and any(item.key for item in items):
-            for item, row in zip(items, hidden.cpu().numpy(), strict=True):
-                if item.key and self.cache.put(item.key, row) and item.request.name:
+            for item, row in zip(items, for_cache(hidden), strict=True):
+                if item.key and self.cache.put(item.key, row, self.reserved * row.nbytes) and item.request.name:
                     self.keys[item.request.name] = item.key
         return hidden
 
@@ -124,3 +152,17 @@ class Embedder:
         if request.name:
             self.keys[request.name] = key
         return Fetched(request, hidden=hidden)
+
+
+def for_cache(hidden: Tensor) -> np.ndarray:
+    """A whole chunk leaves the device in one copy. numpy has no bf16, so those bits go as integers."""
+    return (hidden.view(torch.int16) if hidden.dtype == torch.bfloat16 else hidden).cpu().numpy()
+
+
+def from_cache(stored: Tensor) -> Tensor:
+    return stored.view(torch.bfloat16) if stored.dtype == torch.int16 else stored
+
+
+def file_size(path: str) -> int:
+    """Why a file cannot be read is for its loading to say."""
+    return os.path.getsize(path) if os.path.isfile(path) else 0

@@ -59,12 +59,13 @@ class Encoder(nn.Module):
         return self.upper(self.lower(pixels, len(self.blocks)), len(self.blocks))
 
     def lower(self, pixels: Tensor, cut: int) -> Tensor:
-        with mixed_precision(self.device):
-            return self.pooling.lower(self.backbone, pixels.to(self.device), cut)
+        with mixed_precision(self.device, self.backbone.arithmetic):
+            hidden = self.pooling.lower(self.backbone, pixels.to(self.device), cut)
+        return hidden if self.backbone.arithmetic == "fp32" else hidden.bfloat16()  # half the room in the cache
 
     def upper(self, hidden: Tensor, cut: int) -> Tensor:
-        with mixed_precision(self.device):
-            return self.pooling.upper(self.backbone, hidden, cut)
+        with mixed_precision(self.device, self.backbone.arithmetic):
+            return self.pooling.upper(self.backbone, hidden.float(), cut)
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: p for name, p in self.named_parameters() if p.requires_grad}

@@ -1,6 +1,5 @@
 """An encoder cut in two: a lower half whose output can be cached, and an upper half that may train."""
 
-import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from cat2real.model.encoder import Encoder, fingerprint
+from cat2real.sources import PIXELS_TO_VECTORS, package_fingerprint
 
 
 class Halves(NamedTuple):
@@ -51,7 +51,7 @@ def chunk_for(encoder: Encoder) -> int:
 
 def name_of(encoder: Encoder, weights: list[nn.Parameter], cut: int | str) -> str:
     """All that decides the output: weights, configuration, precision, and the code that runs them."""
-    backbone, pooling = encoder.backbone, encoder.pooling
-    code = [inspect.getsource(inspect.getmodule(part) or type(part)) for part in (backbone, encoder, pooling)]
-    details = [backbone.architecture(), backbone.preprocessing, repr(pooling), cut, encoder.device.type]
-    return fingerprint(weights, [details, code, torch.__version__])
+    backbone = encoder.backbone
+    model = [backbone.architecture(), backbone.preprocessing, repr(encoder.pooling), cut]
+    running = [encoder.device.type, backbone.arithmetic, package_fingerprint(PIXELS_TO_VECTORS), torch.__version__]
+    return fingerprint(weights, [model, running])

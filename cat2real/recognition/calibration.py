@@ -8,13 +8,20 @@ from cat2real.data.pictures import Picture, list_problems
 from cat2real.data.reading import Reading
 from cat2real.data.reviews import NOT_A_PRODUCT, reviewed_crops
 from cat2real.errors import UserError
+from cat2real.extensions.context import place_of
 from cat2real.feedback import note
 from cat2real.recognition.decisions import LOOK_AT, lead
-from cat2real.recognition.index_file import CORRECTION, PROTOTYPE_PHOTO, connect, read_facts, transaction, write_facts
+from cat2real.recognition.index_file import (
+    PROTOTYPE_PHOTO,
+    REVIEWED,
+    connect,
+    read_facts,
+    standing,
+    transaction,
+    write_facts,
+)
 from cat2real.recognition.recognizer import Recognizer
 from cat2real.recognition.rule import Case, fewest_crops, fit_rule
-
-PRECISION, MISSING_SHARE = 0.95, 0.2
 
 
 class Calibrated(NamedTuple):
@@ -46,8 +53,7 @@ def calibrate(
         floor=rule[3:],
         precision=precision,
         missing_share=missing_share,
-        products=list(recognizer.gallery.names),
-        prototypes=recognizer.gallery.prototypes,
+        **standing(recognizer.gallery.stored, recognizer.facts),
         data=str(data.resolve()),
     )
     with connect(recognizer.index) as db, transaction(db):
@@ -68,23 +74,28 @@ def unfamiliar(recognizer: Recognizer, crops: list[Picture]) -> list[Picture]:
     return [crop for crop in crops if crop not in leaked]
 
 
-def indexed_pictures(recognizer: Recognizer, products: set[str], corrections: bool = False) -> list[Picture]:
+def indexed_pictures(recognizer: Recognizer, products: set[str], reviewed: bool = False) -> list[Picture]:
     """What the index holds, to look for copies of. Of the packshots, only those of `products` are read again."""
     gallery = recognizer.gallery
-    entries = [entry for entry in gallery.stored if corrections or entry.kind != CORRECTION]
+    entries = [entry for entry in gallery.stored if reviewed or entry.kind != REVIEWED]
     pictures = [entry.picture(gallery.root)._replace(digest=int(entry.content.split()[0])) for entry in entries]
     again = [p for p, e in zip(pictures, entries, strict=True) if e.kind >= PROTOTYPE_PHOTO or e.product in products]
     return pictures + inspect(again)
 
 
-def cases(recognizer: Recognizer, crops: list[Picture]) -> tuple[list[Case], list[Case]]:
-    """Each crop as it is; and with its true product hidden, which is how a product that the catalog lacks looks."""
-    gallery, present, missing = recognizer.gallery, list[Case](), list[Case]()
+def cases(recognizer: Recognizer, crops: list[Picture]) -> tuple[list[Case], list[Case], list[Case]]:
+    """The crops of indexed products; the same with their true product hidden; and the crops of other products."""
+    gallery, groups = recognizer.gallery, dict[str, int]()
+    present, hidden, strangers = list[Case](), list[Case](), list[Case]()
     vectors, errors = recognizer.embedder.embed(crops, "calibrating")
-    for i, (crop, matches) in enumerate(zip(crops, gallery.matches(vectors, LOOK_AT, corrected=False), strict=True)):
-        hidden = [match for match in matches if match.product_id != crop.product]
-        for kind, found in ((present, matches if crop.product in gallery.names else []), (missing, hidden)):
-            if found and i not in errors:
-                is_right = any(m.product_id == crop.product and gallery.are_twins(found[0], m) for m in found)
-                kind.append((found[0].score, lead(gallery, found[0], found), is_right))
-    return present, missing
+    found = recognizer.matches(vectors, LOOK_AT, None, list(map(place_of, crops)), reviewed=False)
+    for i, (crop, matches) in enumerate(zip(crops, found, strict=True)):
+        group = groups.setdefault(crop.product or crop.path, len(groups))
+        others = [match for match in matches if match.product_id != crop.product]
+        for kind, own in (
+            ((present, matches), (hidden, others)) if crop.product in gallery.names else [(strangers, matches)]
+        ):
+            if own and i not in errors:
+                is_right = any(m.product_id == crop.product and gallery.are_twins(own[0], m) for m in own)
+                kind.append(Case(own[0].score, lead(gallery, own[0], own), is_right, group))
+    return present, hidden, strangers

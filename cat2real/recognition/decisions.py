@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from cat2real.recognition.gallery import Gallery, Match
 from cat2real.recognition.rule import Rule
+from cat2real.recognition.siblings import undecided_sizes
 
 STATUSES = ("ok", "guess", "unknown", "ambiguous", "error")
 LOOK_AT = 8  # products at least, to find a rival beyond those that share a packshot
@@ -15,7 +16,7 @@ class Prediction(NamedTuple):
     status: str  # one of STATUSES
     matches: list[Match]  # distinct products, the nearest first; none for an error
     gap: float = 0.0  # from the first product's score to the second's
-    note: str = ""  # the error's reason, or the products that share the matched packshot
+    note: str = ""  # the error's reason, or the products that cannot be told apart
 
     @property
     def is_named(self) -> bool:
@@ -33,9 +34,9 @@ class Count(NamedTuple):
     facings: int
 
 
-def lead(gallery: Gallery, best: Match, matches: list[Match]) -> float:
+def lead(gallery: Gallery, best: Match, matches: list[Match], besides: Collection[str] = ()) -> float:
     """How far `best` is ahead of the first match that is not the same image. It is negative if that one is ahead."""
-    rivals = [m for m in matches if m.product_id != best.product_id and not gallery.are_twins(best, m)]
+    rivals = [m for m in matches if m.product_id not in (best.product_id, *besides) and not gallery.are_twins(best, m)]
     if rivals:
         return best.score - rivals[0].score
     return best.score if len(matches) < LOOK_AT else 0.0
@@ -50,8 +51,11 @@ def decide(
     A rule that no longer `holds` still rejects, and vouches for nothing.
     """
     best = matches[0]
-    twins, gap = [m for m in matches if gallery.are_twins(best, m)], lead(gallery, best, in_catalog)
-    note = "same packshot: " + "; ".join(f"{m.product_id} {m.name}".strip() for m in twins) if len(twins) > 1 else ""
+    twins = [match for match in matches if gallery.are_twins(best, match)]
+    sizes = undecided_sizes(gallery, matches[:LOOK_AT]) if gallery.tells_sizes else []
+    reason, alike = ("same packshot", twins) if len(twins) > 1 else ("one of these sizes", [best, *sizes])
+    note = f"{reason}: " + "; ".join(f"{m.product_id} {m.name}".strip() for m in alike) if len(alike) > 1 else ""
+    gap = lead(gallery, best, in_catalog, {match.product_id for match in sizes})
     if rule and not (gap >= 0 and rule.accepts(best.score, gap)):
         status = "unknown"
     else:

@@ -11,6 +11,7 @@ from cat2real.data.pictures import list_problems
 from cat2real.data.reading import Reading
 from cat2real.evaluation.models import Scored, crops_of, with_figures
 from cat2real.evaluation.scores import accuracy, hits_of, rows_by
+from cat2real.extensions.context import place_of
 from cat2real.model.search import Ranking
 from cat2real.recognition.calibration import indexed_pictures
 from cat2real.recognition.decisions import STATUSES
@@ -22,7 +23,7 @@ def score_index(recognizer: Recognizer, data: Path, reading: Reading, split: str
     gallery = recognizer.gallery
     crops = inspect(crops_of(load_crops(data, list(gallery.names), reading), split))
     list_problems(crops)
-    predictions = recognizer.answer(recognizer.embedder.embed(crops, split), 5, None)
+    predictions = recognizer.answer(recognizer.embedder.embed(crops, split), 5, None, list(map(place_of, crops)))
 
     catalog = Catalog((entry.picture(gallery.root) for entry in gallery.entries), gallery.names, {})
     place = {picture: i for i, picture in enumerate(catalog.images)}
@@ -35,7 +36,7 @@ def score_index(recognizer: Recognizer, data: Path, reading: Reading, split: str
     labels = np.where(statuses == "error", -1, indexed)
 
     scored = Scored({}, catalog, crops, ranking, hits_of(ranking.products, labels), recognizer.model.record)
-    searched = indexed_pictures(recognizer, {crop.product for crop in crops}, corrections=True)
+    searched = indexed_pictures(recognizer, {crop.product for crop in crops}, reviewed=True)
     leaked = recognizer.model.familiar(crops, searched)
     scored = with_figures(scored, str(recognizer.index), split, int(np.sum(labels < 0)), leaked)
 

@@ -13,38 +13,37 @@ from cat2real.data.pictures import box_cells
 from cat2real.data.writing import whole_file, write_table
 from cat2real.errors import UserError, import_extra
 from cat2real.model.encoder import Encoder
-from cat2real.recognition.gallery import STRICTNESS
 from cat2real.recognition.recognizer import Recognizer
 
-KINDS = ("packshot", "prototype", "reviewed")
+KINDS = ("packshot", "prototype", "reviewed", "labelled")
 
 
 class ForCrops(torch.nn.Module):
-    """With reviewed crops in the index, each vector ends with a 1, which takes up the constant in their scores."""
+    """With single crops in the index, each vector ends with a 1, which takes up the constant in their scores."""
 
-    def __init__(self, encoder: Encoder, with_one: bool) -> None:
+    def __init__(self, encoder: Encoder, finish: torch.nn.Module, with_one: bool) -> None:
         super().__init__()
-        self.encoder, self.with_one = encoder, with_one
+        self.encoder, self.finish, self.with_one = encoder, finish, with_one
 
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
-        vectors = self.encoder(pixels)
+        vectors = self.finish(self.encoder(pixels), False)
         return torch.nn.functional.pad(vectors, (0, 1), value=1.0) if self.with_one else vectors
 
 
 def export(recognizer: Recognizer, out: Path) -> None:
     """A crop's score with a row is the dot product of the model's output and that row of vectors.npy."""
     gallery, encoder = recognizer.gallery, recognizer.model.encoder
-    vectors, start = gallery.vectors.numpy(), gallery.corrections_from
-    if has_corrections := start < len(vectors):
+    vectors, start = gallery.vectors.numpy(), gallery.singles_from
+    if has_singles := start < len(vectors):
         vectors = np.pad(vectors, ((0, 0), (0, 1)))
-        vectors[start:] *= STRICTNESS
-        vectors[start:, -1] = 1 - STRICTNESS
+        vectors[start:] *= gallery.strictness
+        vectors[start:, -1] = 1 - gallery.strictness
     about = {
         "size": encoder.size,
         "trim": encoder.trim,
         "rule": recognizer.facts.get("calibration") and recognizer.rule,
     }
-    model = to_onnx(ForCrops(encoder, has_corrections), encoder.size, about)
+    model = to_onnx(ForCrops(encoder, gallery.finish, has_singles), encoder.size, about)
     header = ["row", "product_id", "name", "kind", "image", *BOX]
     with (  # none takes its place until all three are written
         whole_file(out / "model.onnx") as model_file,

@@ -7,22 +7,21 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import cosine_similarity
 
 from cat2real.data.pictures import Picture
-from cat2real.extensions.prototypes import among_packshots, class_means
+from cat2real.extensions.prototypes import among_packshots, class_means, strictness_for
+from cat2real.extensions.store_look import fit_store_look
+from cat2real.model.encoder import AsItIs
 from cat2real.model.search import search
-from cat2real.recognition.index_file import CORRECTION, PACKSHOT, PROTOTYPE_PHOTO, Entry
-
-# Any store photo is nearer to other store photos than to its own packshot. So a reviewed crop scores
-# 1 - STRICTNESS * (1 - cosine): it wins for itself and for crops that are very like it, and for no others.
-STRICTNESS = 4
+from cat2real.recognition.index_file import LABELLED, PACKSHOT, PROTOTYPE_PHOTO, REVIEWED, Entry, Facts, photographed
 
 
 class Match(NamedTuple):
     product_id: str
     name: str
     score: float
-    image: Picture  # the catalog image or reviewed crop that gave the score; for a prototype, its first photo
+    image: Picture  # the catalog image or labelled crop that gave the score; for a prototype, its first photo
     row: int  # of the gallery's vectors
 
 
@@ -32,38 +31,53 @@ class Scope(NamedTuple):
     rows: np.ndarray
     vectors: Tensor
     owner: np.ndarray
+    on_gpu: Tensor  # with no GPU, it is `vectors`
 
 
 class Gallery:
-    """Its rows are the packshots, then one prototype for each product that has photos, then the reviewed crops."""
+    """Its rows are the packshots, then one prototype for each product that has photos, then single labelled crops."""
 
-    def __init__(self, entries: list[Entry], vectors: np.ndarray, root: str) -> None:
-        self.root, self.stored = root, entries
+    def __init__(self, entries: list[Entry], vectors: np.ndarray, facts: Facts, device: torch.device) -> None:
+        self.root, self.stored, self.device = facts["root"], entries, device
+        self.tells_sizes = "corrected" in facts  # an index that does not say keeps the statuses that it has given
         self.names = {entry.product: entry.name for entry in entries}
         self.primaries = {entry.product: entry for entry in reversed(entries)}
         number = {product: i for i, product in enumerate(self.names)}
         owner, kinds = np.array([number[e.product] for e in entries]), np.array([e.kind for e in entries])
         every, start = torch.from_numpy(vectors), int(np.sum(kinds == PACKSHOT))
+
+        singles, with_photos = np.flatnonzero(kinds >= REVIEWED), photographed(entries, facts)
+        self.strictness = strictness_for(with_photos)
+        self.finish: torch.nn.Module = AsItIs()
+        if with_photos and not facts["corrected"]:
+            self.finish = fit_store_look(every[singles], owner[singles], every[:start], owner[:start])
+            for side, is_catalog in ((every[:start], True), (every[start:], False)):
+                for part in side.split(4096):  # in place, since the packshots can be gigabytes
+                    part[:] = self.finish(part, is_catalog)
+
         photos, rows = np.flatnonzero(kinds == PROTOTYPE_PHOTO), np.flatnonzero(kinds != PROTOTYPE_PHOTO)
         if len(photos):
             means, products = class_means(every[photos], owner[photos])
             firsts = photos[np.unique(owner[photos], return_index=True)[1]]
-            every[firsts] = among_packshots(means, products, every[:start], owner[:start])
+            every[firsts] = among_packshots(means, products, every[:start], owner[:start], bool(with_photos))
             rows = np.concatenate([rows[:start], firsts, rows[start:]])
-            every[start : len(rows)] = every[rows[start:]]  # in place, since the packshots can be gigabytes
+            every[start : len(rows)] = every[rows[start:]]
         self.entries, self.vectors, self.owner = [entries[i] for i in rows], every[: len(rows)], owner[rows]
-        self.corrections_from = len(rows) - int(np.sum(kinds == CORRECTION))
-        self.prototypes = self.corrections_from - start
+        self.singles_from = len(rows) - len(singles)
         self.scopes = lru_cache(maxsize=8)(self.make_scopes)
 
+    def queries(self, vectors: Tensor) -> Tensor:
+        """From the model's vectors of crops to those that are searched with."""
+        return self.finish(vectors, False)
+
     def matches(
-        self, queries: Tensor, top: int, only: Collection[str] | None = None, corrected: bool = True
+        self, queries: Tensor, top: int, only: Collection[str] | None = None, reviewed: bool = True
     ) -> list[list[Match]]:
         """Eq. 1: for each query the `top` distinct products, of the whole catalog or of `only`."""
-        plain, corrections = self.scopes(None if only is None else frozenset(only))
+        plain, singles = self.scopes(None if only is None else frozenset(only), reviewed)
         found = self.search(plain, queries, top, 1)
-        if corrected and len(corrections.rows):
-            for matches, more in zip(found, self.search(corrections, queries, top, STRICTNESS), strict=True):
+        if len(singles.rows):
+            for matches, more in zip(found, self.search(singles, queries, top, self.strictness), strict=True):
                 best: dict[str, Match] = {}
                 for match in sorted(matches + more, key=lambda match: -match.score):
                     best.setdefault(match.product_id, match)
@@ -71,27 +85,33 @@ class Gallery:
         return found
 
     def search(self, scope: Scope, queries: Tensor, top: int, strictness: float) -> list[list[Match]]:
-        ranking = search(queries, scope.vectors, scope.owner, top)
+        ranking = search(queries, scope.vectors, scope.owner, top, scope.on_gpu)
         scores = ranking.scores * strictness - (strictness - 1)
         pairs = zip(scope.rows[ranking.images].tolist(), scores.tolist(), strict=True)
-        return [list(map(self.match, rows, scores)) for rows, scores in pairs]
+        return [list(map(self.match, rows, own)) for rows, own in pairs]
 
     def match(self, row: int, score: float) -> Match:
         entry = self.entries[row]
         return Match(entry.product, entry.name, score, entry.picture(self.root), row)
 
-    def make_scopes(self, only: frozenset[str] | None) -> list[Scope]:
+    def make_scopes(self, only: frozenset[str] | None, reviewed: bool) -> list[Scope]:
+        """The packshots and prototypes; and the single crops, of which the reviewed ones come last."""
+        stop = len(self.entries) if reviewed else self.singles_from + sum(e.kind == LABELLED for e in self.entries)
         scopes = []
-        for part in (slice(0, self.corrections_from), slice(self.corrections_from, None)):
-            scope = Scope(np.arange(len(self.entries))[part], self.vectors[part], self.owner[part])
+        for part in (slice(0, self.singles_from), slice(self.singles_from, stop)):
+            rows, vectors, owner = np.arange(len(self.entries))[part], self.vectors[part], self.owner[part]
             if only is not None:
                 wanted = np.array([entry.product in only for entry in self.entries[part]], bool)
-                scope = Scope(scope.rows[wanted], scope.vectors[wanted], scope.owner[wanted])
-            scopes.append(scope)
+                rows, vectors, owner = rows[wanted], vectors[wanted], owner[wanted]
+            scopes.append(Scope(rows, vectors, owner, vectors.to(self.device)))
         return scopes
 
+    def likeness(self, first: Match, second: Match) -> float:
+        """The cosine of the two images that were matched."""
+        return float(cosine_similarity(self.vectors[first.row], self.vectors[second.row], dim=0))
+
     def are_twins(self, first: Match, second: Match) -> bool:
-        """Whether the two matched the very same image."""
+        """Whether the two matched the very same image, and nothing else tells them apart."""
         return abs(first.score - second.score) < 1e-5 and bool(
             torch.dist(*self.vectors[[first.row, second.row]]) < 1e-5
         )

@@ -14,8 +14,9 @@ import numpy as np
 from cat2real.data.pictures import Picture
 from cat2real.errors import UserError
 
-APPLICATION_ID, VERSION = 0x43325249, 2  # an index with no corrections is written as version 1
-PACKSHOT, PROTOTYPE_PHOTO, CORRECTION = range(3)
+APPLICATION_ID, VERSION = 0x43325249, 3  # an index with no single crops is written as version 1
+PACKSHOT, PROTOTYPE_PHOTO, REVIEWED, LABELLED = range(4)  # the last two are single crops
+FEWEST_PRODUCTS = 10  # the mean of a smaller catalog says little about the look of a studio
 Facts = dict[str, Any]
 SCHEMA = f"""
 PRAGMA page_size = 16384;
@@ -35,13 +36,13 @@ COMMIT;
 
 
 class Entry(NamedTuple):
-    """A row of `images`: a catalog image, a store photo that goes into a prototype, or a reviewed crop."""
+    """A row of `images`: a catalog image, a store photo that goes into a prototype, or a single crop."""
 
     product: str
     name: str
     path: str  # relative to the data folder, if it lies there
     box: str  # "x1,y1,x2,y2", or ""
-    kind: int  # one of the three above, in the column is_photo
+    kind: int  # one of the four above, in the column is_photo
     stamp: str  # size and times: while they stay, the file is not read again
     content: str  # the file's digest, and what else decides its vector
 
@@ -102,7 +103,7 @@ def write_entries(db: sqlite3.Connection, entries: list[Entry], vector_ids: dict
     rows = ((*e[:2], path, *e[3:], vector_ids[e.content]) for e, path in zip(entries, paths, strict=True))
     db.execute("DELETE FROM images")
     db.executemany("INSERT INTO images VALUES (?,?,?,?,?,?,?,?)", rows)
-    db.execute(f"PRAGMA user_version = {2 if any(entry.kind == CORRECTION for entry in entries) else 1}")
+    db.execute(f"PRAGMA user_version = {3 if any(entry.kind >= REVIEWED for entry in entries) else 1}")
 
 
 def facts_of(path: Path) -> Facts:
@@ -132,3 +133,27 @@ def read_index(path: Path) -> tuple[Facts, list[Entry], np.ndarray]:
 def data_of(facts: Facts) -> Path:
     """What --data was in the last sync."""
     return Path(facts.get("data") or facts["root"])
+
+
+def photographed(entries: list[Entry], facts: Facts) -> int:
+    """How many products have single crops that tell the look of the store.
+
+    An index that does not say whether its model is corrected keeps the scores that it has always given.
+    """
+    if "corrected" not in facts or len({entry.product for entry in entries}) < FEWEST_PRODUCTS:
+        return 0
+    return len({entry.product for entry in entries if entry.kind >= REVIEWED})
+
+
+def standing(entries: list[Entry], facts: Facts) -> Facts:
+    """What a calibration was made for."""
+    return dict(
+        products=list(dict.fromkeys(entry.product for entry in entries)),
+        prototypes=len({entry.product for entry in entries if entry.kind == PROTOTYPE_PHOTO}),
+        store_look=0 if facts.get("corrected") else photographed(entries, facts),
+    )
+
+
+def arithmetic_of(facts: Facts) -> str:
+    """An index that names none keeps the very scores that it has always given."""
+    return facts.get("arithmetic", "fp32")

@@ -1,14 +1,26 @@
 """When to answer "unknown": a rule fitted on labelled crops for a target precision."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cat2real.errors import UserError
 
-Case = tuple[float, float, bool]  # an answer's score, its gap to the runner-up, and whether it is right
+PRECISION, MISSING_SHARE = 0.95, 0.2  # the defaults
+CAUTION = 1.64  # standard errors, which chance exceeds one time in twenty
+STRANGERS = 30  # so many crops of products that are really missing count as much as all the simulated ones
+
+
+class Case(NamedTuple):
+    """An answer for a labelled crop."""
+
+    score: float
+    gap: float  # to the runner-up
+    is_right: bool
+    group: int  # crops of one product fail together
 
 
 class Rule(NamedTuple):
@@ -29,21 +41,26 @@ def fewest_crops(precision: float) -> int:
 
 
 def fit_rule(
-    present: Sequence[Case], missing: Sequence[Case], precision: float, missing_share: float
+    present: Sequence[Case], hidden: Sequence[Case], strangers: Sequence[Case], precision: float, missing_share: float
 ) -> tuple[Rule, float, float]:
     """The rule that answers the most at `precision`, with its precision and coverage on these crops.
 
-    `present` has the crops as they are. `missing` has them with their true product hidden, which is
-    how a product that the catalog lacks looks.
+    `present` has the crops as they are. `hidden` has them with their true product hidden, which is
+    roughly how a product that the catalog lacks looks. `strangers` do show such products, and are harder to reject.
     """
     from sklearn.linear_model import LogisticRegression  # slow to import, and predict does without
 
-    if not any(right for *_, right in present):
+    if not any(case.is_right for case in present):
         raise UserError("no labelled crop is recognised rightly, so nothing can be calibrated")
-    cases = np.array([*present, *missing], dtype=float)
+    cases = np.array([*present, *hidden, *strangers], dtype=float)
     features, right = cases[:, :2], cases[:, 2] > 0
     is_present = np.arange(len(cases)) < len(present)
-    weight = np.where(is_present, 1 - missing_share, missing_share * len(present) / max(1, len(missing)))
+    real = len(strangers) / (len(strangers) + STRANGERS)
+    shares, counts = (
+        [1 - missing_share, missing_share * (1 - real), missing_share * real],
+        [len(present), len(hidden), len(strangers)],
+    )
+    weight = np.repeat(np.multiply(shares, len(present)) / np.maximum(counts, 1), counts)
     spread = features.std(axis=0) + 1e-12
     direction = 1 / spread
     if weight[~right].sum():
@@ -53,8 +70,9 @@ def fit_rule(
     confidence = features @ direction
     order = np.argsort(-confidence, kind="stable")
     answered, correct = weight[order].cumsum(), (weight * right)[order].cumsum()
-    # The errors seen are a sample: charge their standard deviation too, and one more, so that luck supports nothing.
-    supported = correct / (answered + np.sqrt((answered - correct).clip(min=0)) + 1)
+    # The errors seen are a sample: charge for their spread too, and at least one more, so that luck supports nothing.
+    spread_of_errors = standard_errors((weight * ~right)[order], cases[order, 3])
+    supported = correct / (answered + np.maximum(CAUTION * spread_of_errors, 1))
     supported[:-1][np.diff(confidence[order]) == 0] = 0  # no threshold falls between equals
     if supported.max() < precision:
         raise UserError(
@@ -67,7 +85,21 @@ def fit_rule(
     return rule, float(correct[last] / answered[last]), float(is_present[order[: last + 1]].sum() / len(present))
 
 
-def is_outgrown(calibration: dict[str, Any], products: Iterable[str], prototypes: int) -> bool:
-    """Whether new products and prototypes amount to over a fifth of the calibrated catalog."""
-    added = len(set(products).difference(calibration["products"]))
-    return added + abs(prototypes - calibration["prototypes"]) > len(calibration["products"]) / 5
+def standard_errors(errors: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """Of the running sum of `errors`, if it is the groups that are drawn at random."""
+    sums, growth = defaultdict[float, float](float), []
+    for error, group in zip(errors, groups, strict=True):
+        growth.append((sums[group] + error) ** 2 - sums[group] ** 2)
+        sums[group] += error
+    return np.sqrt(np.cumsum(growth))
+
+
+def is_outgrown(calibration: dict[str, Any], now: dict[str, Any]) -> bool:
+    """Whether new products and prototypes amount to over a fifth of the calibrated catalog.
+
+    Or whether the store's look, which moves every score, now rests on half as many products more or less.
+    """
+    added = len(set(now["products"]).difference(calibration["products"]))
+    has_grown = added + abs(now["prototypes"] - calibration["prototypes"]) > len(calibration["products"]) / 5
+    look = calibration.get("store_look", 0)
+    return has_grown or abs(now["store_look"] - look) > look / 2

@@ -11,13 +11,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cat2real.data.catalog import data_folder
+from cat2real.data.margins import BLANK
 from cat2real.data.pictures import list_problems
 from cat2real.data.reading import PLAINLY, Reading
 from cat2real.errors import UserError
 from cat2real.feedback import progress
-from cat2real.model.embedding import Embedder
+from cat2real.model.crew import Crew
 from cat2real.recognition.index_file import (
     PACKSHOT,
+    PROTOTYPE_PHOTO,
     Entry,
     Facts,
     connect,
@@ -28,8 +30,10 @@ from cat2real.recognition.index_file import (
     write_facts,
 )
 from cat2real.recognition.index_model import same_model
-from cat2real.recognition.listing import BLANK, Key, Listed, key, list_images
+from cat2real.recognition.listing import Key, Listed, key, list_images
 from cat2real.streams import batches
+
+BATCH = 256  # images for each process; what a kill can cost
 
 
 class Export(NamedTuple):
@@ -40,11 +44,16 @@ class Export(NamedTuple):
     photos: int = 0  # of each product, for a prototype
 
 
+class Synced(NamedTuple):
+    counts: dict[str, int]  # of what has changed
+    entries: list[Entry]
+
+
 def sync(
-    index: Path, embedder: Embedder, model: Facts, export: Export, rebuild: bool = False, allow_removal: bool = False
-) -> dict[str, int]:
-    """`model` describes the embedder's. Returns the counts of what has changed."""
-    data = export.data.resolve()
+    index: Path, crew: Crew, about: Facts, export: Export, rebuild: bool = False, allow_removal: bool = False
+) -> Synced:
+    """`about` has the index's facts on the model that the crew embeds with: `model`, `corrected` and `arithmetic`."""
+    data, model = export.data.resolve(), about["model"]
     with connect(index, create=True) as db:
         with transaction(db, write=False):
             facts, old = read_facts(db), read_entries(db)
@@ -64,7 +73,7 @@ def sync(
             list_problems(item.picture for item in listed)
             raise
 
-        listed, embedded = embed_new(db, embedder, mark, listed)
+        listed, embedded = embed_new(db, crew, mark, listed)
         stored = vector_ids(db, mark)
         new = settle(listed, before, stored)
         unreadable = report_unreadable(listed, new)
@@ -73,17 +82,16 @@ def sync(
         with transaction(db):
             if read_facts(db).get("syncs") != facts.get("syncs"):
                 raise sqlite3.IntegrityError
-            if new != old or is_new_model:
+            if new != old or is_new_model or "corrected" not in facts:
                 write_entries(db, new, stored)
             db.execute("DELETE FROM vectors WHERE id IN (SELECT id FROM vectors EXCEPT SELECT vector FROM images)")
             (width,) = db.execute("SELECT length(vector) / 4 FROM vectors LIMIT 1").fetchone()
             places = dict(data=str(data), root=str(data_folder(data)), photos=export.photos, **export.reading._asdict())
-            write_facts(
-                db, model=model, mark=mark, width=width, no_blanks=True, syncs=facts.get("syncs", 0) + 1, **places
-            )
+            write_facts(db, **about, mark=mark, width=width)
+            write_facts(db, no_blanks=True, syncs=facts.get("syncs", 0) + 1, **places)
             if is_new_model:
                 write_facts(db, calibration=None)
-    return changes(old, new) | {"embedded": embedded, "unreadable": unreadable}
+    return Synced(changes(old, new) | {"embedded": embedded, "unreadable": unreadable}, new)
 
 
 def vectors_mark(facts: Facts, model: Facts, is_new_model: bool) -> str:
@@ -107,7 +115,10 @@ def settle(listed: list[Listed], before: Mapping[Key, Entry], stored: Container[
 
 
 def report_unreadable(listed: list[Listed], new: list[Entry]) -> int:
-    kept, unreadable = set(map(key, new)), [item for item in listed if item.picture.problem]
+    kept, unreadable = (
+        set(map(key, new)),
+        [item for item in listed if item.picture.problem and item.entry.kind != PROTOTYPE_PHOTO],
+    )
     for picture, entry in unreadable:
         outcome = "it keeps its old vector" if key(entry) in kept else "left out"
         list_problems([picture._replace(problem=f"{picture.problem}; {outcome}")])
@@ -136,15 +147,15 @@ def vector_ids(db: sqlite3.Connection, mark: str) -> dict[str, int]:
     return dict(db.execute("SELECT content, id FROM vectors WHERE model = ?", [mark]))
 
 
-def embed_new(db: sqlite3.Connection, embedder: Embedder, mark: str, listed: list[Listed]) -> tuple[list[Listed], int]:
+def embed_new(db: sqlite3.Connection, crew: Crew, mark: str, listed: list[Listed]) -> tuple[list[Listed], int]:
     """Store the vectors that the index lacks. Returns the list with any new problems, and the number embedded."""
     stored, failed = vector_ids(db, mark), dict[str, str]()
     todo = {item.entry.content: item for item in listed if item.entry.content and item.entry.content not in stored}
     for is_packshot, items in groupby(
         progress(todo.values(), "embedding", "image"), lambda item: item.entry.kind == PACKSHOT
     ):
-        for batch in batches(items, 8 * embedder.halves.chunk):
-            vectors, errors = embedder.embed([item.picture for item in batch], catalog=is_packshot)
+        for batch in batches(items, BATCH * crew.size):
+            vectors, errors = crew.embed([item.picture for item in batch], catalog=is_packshot)
             failed |= {batch[i].entry.content: error for i, error in errors.items()}
             blobs = (vector.astype("<f4").tobytes() for vector in vectors.numpy())
             rows = [(mark, item.entry.content, blob) for item, blob in zip(batch, blobs, strict=True)]
@@ -162,7 +173,9 @@ def embed_new(db: sqlite3.Connection, embedder: Embedder, mark: str, listed: lis
 
 def changes(old: list[Entry], new: list[Entry]) -> dict[str, int]:
     was, now = ({entry.product: entry.name for entry in entries} for entries in (old, new))
-    had, has = ({key(entry): entry.content for entry in entries} for entries in (old, new))
+    had, has = (
+        {key(e): e.content for e in entries if e.kind != PROTOTYPE_PHOTO} for entries in (old, new)
+    )  # each once
     return {
         "products": len(now),
         "products added": len(now.keys() - was.keys()),

@@ -120,7 +120,8 @@ def api_routes(batcher: Batcher) -> APIRouter:
 
         def respond() -> Answers:
             scope = recognizer.scope(read_ids(only, recognizer) if only else None)
-            answers = list(zip(parts, recognizer.answer(embedded, top, scope), strict=True))
+            places = [(part.upload, part.place.box) if part.place else None for part in parts]
+            answers = list(zip(parts, recognizer.answer(embedded, top, scope, places), strict=True))
             counts = []
             for i, name in enumerate(names if boxes or detect else []):
                 own = [(part, prediction) for part, prediction in answers if part.upload == i]

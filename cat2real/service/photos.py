@@ -41,7 +41,8 @@ def photo_routes(data: Path, batcher: Batcher) -> APIRouter:
         load_image(content, 32)  # a bad image ends here
         parts = boxed_parts(recognizer, [content], [None]) if shelf and recognizer.detector else []
         boxes = [part.place and part.place.box for part in parts] if shelf else [None]
-        suggestions = suggest(batcher, [part.source for part in parts] if shelf else [content])
+        places = [("", box) if box else None for box in boxes]
+        suggestions = suggest(batcher, [part.source for part in parts] if shelf else [content], places)
         digest = file_digest(content)
         return {
             "id": labels.add_upload(data, content, digest, image.filename or "", zip(boxes, suggestions, strict=True))

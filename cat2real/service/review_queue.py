@@ -20,6 +20,7 @@ from cat2real.data.reading import read_text
 from cat2real.data.reviews import OPEN, SKIPPED, open_labels
 from cat2real.data.tables import open_table
 from cat2real.errors import UserError
+from cat2real.extensions.context import Place
 from cat2real.feedback import note, progress
 from cat2real.model.embedding import Embedded
 from cat2real.recognition.decisions import Prediction
@@ -38,14 +39,14 @@ class Group(NamedTuple):
     prediction: Prediction
 
 
-def suggest(batcher: Batcher, sources: Sequence[Source]) -> list[Suggestion]:
+def suggest(batcher: Batcher, sources: Sequence[Source], places: Sequence[Place] = ()) -> list[Suggestion]:
     recognizer, embedded = batcher.submit(sources).result()
     model = recognizer.facts["model"]["fingerprint"]
     return [
         Suggestion(p.status, p.matches[0].product_id, p.certainty, model, vector.numpy().tobytes())
         if p.matches
         else Suggestion(p.status, "", p.certainty)
-        for p, vector in zip(recognizer.answer(embedded, 1, None), embedded.vectors, strict=True)
+        for p, vector in zip(recognizer.answer(embedded, 1, None, places), embedded.vectors, strict=True)
     ]
 
 
@@ -69,8 +70,13 @@ def next_group(data: Path, batcher: Batcher, reviewer: str, crop: int | None, su
         return Group([first], Prediction("error", [], note="the photo cannot be read"))
     (prediction,) = recognizer.answer(Embedded(torch.tensor(vectors[first["id"]])[None], {}), 5, None)
     least = 1 - LIKENESS * (1 - prediction.matches[0].score)
+    searched = dict(
+        zip(vectors, recognizer.gallery.queries(torch.tensor(np.array(list(vectors.values())))), strict=True)
+    )
     alike = [
-        row for row in beside + elsewhere if row["id"] in vectors and vectors[row["id"]] @ vectors[first["id"]] >= least
+        row
+        for row in beside + elsewhere
+        if row["id"] in searched and searched[row["id"]] @ searched[first["id"]] >= least
     ]
     with open_labels(data, write=True) as db:
         return Group([first, *hold(db, alike[: GROUP - 1], reviewer)], prediction)

@@ -5,11 +5,11 @@ from functools import partial
 from pathlib import Path
 
 from cat2real.errors import UserError
+from cat2real.feedback import is_leader
 from cat2real.model.checkpoints import read_record
 from cat2real.model.files import Record, read_file, save_file
-from cat2real.training.processes import is_leader
 
-RESUME_VERSION = 2
+RESUME_VERSION = 3
 
 
 class Earlier:

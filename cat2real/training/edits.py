@@ -10,17 +10,10 @@ from types import CodeType
 from typing import Any
 
 from cat2real.model.encoder import fingerprint
+from cat2real.sources import PIXELS_TO_VECTORS, package_fingerprint, parsed
 
 Namespace = Mapping[str, Any]  # a module's globals
-PACKAGE = Path(__file__).parent.parent
-PIXELS_TO_VECTORS = (
-    "data/images.py",
-    "data/margins.py",
-    "model/backbones.py",
-    "model/encoder.py",
-    "extensions/middle.py",
-)
-TRAINING = (*PIXELS_TO_VECTORS, "model/shortcuts.py", "extensions/*.py", "training/*.py")
+TRAINING = (*PIXELS_TO_VECTORS, "extensions/*.py", "training/*.py")
 
 
 def method_fingerprint(*modules: Namespace) -> str:
@@ -35,11 +28,6 @@ def similarities_fingerprint(module: Namespace) -> str:
         words = {node.id for node in ast.walk(ast.parse(known[current])) if isinstance(node, ast.Name)}
         reached += sorted((words & known.keys()) - {*reached})
     return fingerprint([], [known[name] for name in reached])
-
-
-def package_fingerprint(patterns: tuple[str, ...]) -> str:
-    files = sorted({file for pattern in patterns for file in PACKAGE.glob(pattern)})
-    return fingerprint([], [ast.unparse(parsed(file)) for file in files])
 
 
 def definitions(module: Namespace) -> dict[str, str]:
@@ -63,16 +51,3 @@ def definitions(module: Namespace) -> dict[str, str]:
 def compiled(code: CodeType) -> list[object]:
     constants = [compiled(value) if isinstance(value, CodeType) else repr(value) for value in code.co_consts]
     return [code.co_code.hex(), code.co_names, constants]
-
-
-def parsed(path: Path) -> ast.Module:
-    """Without docstrings and type annotations."""
-    tree = ast.parse(path.read_bytes())
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node) is not None:
-            node.body = node.body[1:] or [ast.Pass()]
-        if isinstance(node, ast.FunctionDef):
-            node.returns = None
-        if isinstance(node, ast.arg):
-            node.annotation = None
-    return tree

@@ -33,7 +33,9 @@ def fast_backward(
     """`loss_of` takes the inputs' vectors, of which some are `known`. At most `most` images have a graph at a time."""
     first = first_pass(feeder, [item for item in inputs if item not in known])
     device = feeder.embedder.encoder.device
-    vectors = torch.stack([known[item].to(device) if item in known else first.vector[item] for item in inputs])
+    if known:  # they go to the device in one copy
+        first.vector.update(zip(known, torch.stack(list(known.values())).to(device), strict=True))
+    vectors = torch.stack([first.vector[item] for item in inputs])
     (gradients,) = torch.autograd.grad(loss_of(vectors.requires_grad_()).sum(), vectors)
     active = {inputs[i]: gradients[i] for i in gradients.any(dim=1).nonzero().flatten().tolist()}
 

@@ -1,6 +1,8 @@
 """From common.py's inputs to vectors, by way of the loader threads and the cache."""
 
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -11,9 +13,9 @@ from torch import Tensor
 
 from cat2real.data.pictures import Picture
 from cat2real.extensions.scenes import store_scene
-from cat2real.model.embedding import Embedder, Request
+from cat2real.model import processes
+from cat2real.model.embedding import Embedder, Request, joined
 from cat2real.streams import batches
-from cat2real.training import processes
 
 
 class Feeder:
@@ -24,6 +26,8 @@ class Feeder:
         self.for_stand_ins = store_scene if scenes else None
         self.upper, self.chunk = embedder.halves.upper, embedder.halves.chunk
         self.failed: dict[Picture, str] = {}
+        self.loaders = ThreadPoolExecutor(max(1, embedder.workers))
+        self.ahead: deque[dict[Any, Future[Image.Image]]] = deque(maxlen=2)  # this update's pictures, and the next's
 
     def encode(self, inputs: Sequence[Any]) -> Tensor:
         """Vectors, with a graph through the half that trains."""
@@ -37,24 +41,35 @@ class Feeder:
             yield chunk, hidden
 
     def request(self, item: Any) -> Request:
-        if not item.seed:
-            return self.embedder.request(item.picture)
-        return Request(partial(self.augmented, item), self.fixed_copies, item if self.fixed_copies else None)
+        request = self.embedder.request(item.picture)
+        if item.seed:
+            request = Request(partial(self.augmented, item), self.fixed_copies, item if self.fixed_copies else None)
+        started = next((loading[item] for loading in self.ahead if item in loading), None)
+        return request._replace(load=started.result) if started else request
+
+    def load_ahead(self, inputs: Iterable[Any]) -> None:
+        """Start on those whose output is not known to be in the cache."""
+        requests = {item: self.request(item) for item in inputs}
+        missing = {item: request for item, request in requests.items() if request.name not in self.embedder.keys}
+        self.ahead.append({item: self.loaders.submit(request.load) for item, request in missing.items()})
 
     def augmented(self, item: Any) -> Image.Image:
         how = self.for_stand_ins if item.stand_in else None
-        return self.method.augmented(self.embedder.load(item.picture), item, how)
+        return self.method.augmented(self.embedder.load(item.picture, again=True), item, how)
 
     def embed(self, pictures: Sequence[Any], label: str | None = "embedding") -> Tensor:
         """Unaugmented, with no gradient. Each process embeds a share, and all get the whole."""
-        mine = processes.my_share(pictures)
-        vectors, errors = self.embedder.embed(mine, label)
-        parts = processes.gather((vectors, {mine[i]: error for i, error in errors.items()}))
-        for _, failed in parts:
-            self.failed |= failed
-        return vectors if len(parts) == 1 else torch.cat([part for part, _ in parts])
+        vectors, errors = joined(processes.gather(self.embedder.embed(processes.my_share(pictures), label)))
+        self.failed |= {pictures[i]: error for i, error in errors.items()}
+        return vectors
 
     @torch.no_grad()
-    def embed_stand_ins(self, packshots: Sequence[Picture], seeds: Sequence[int]) -> Tensor:
+    def embed_scenes(self, packshots: Sequence[Picture], seeds: Iterable[int]) -> Tensor:
+        """Whatever the recipe does to its own catalog queries."""
         inputs = [self.method.Input(picture, int(seed), True) for picture, seed in zip(packshots, seeds, strict=True)]
-        return self.encode(inputs).cpu()
+        staging = (
+            self
+            if self.for_stand_ins
+            else Feeder(Embedder(self.embedder.encoder, self.embedder.halves), self.method, True, True)
+        )
+        return staging.encode(inputs).cpu()

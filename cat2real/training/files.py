@@ -11,10 +11,10 @@ from cat2real.data.columns import BOX
 from cat2real.data.copies import as_rows
 from cat2real.data.pictures import Picture, box_cells
 from cat2real.data.writing import write_table
-from cat2real.feedback import note
+from cat2real.feedback import is_leader, note
 from cat2real.model.checkpoints import save_checkpoint
 from cat2real.model.files import Record
-from cat2real.training.processes import gather, is_leader
+from cat2real.model.processes import gather
 from cat2real.training.selection import Selection
 from cat2real.training.similarities import Arrays, Tie, read_matrices, write_matrices
 from cat2real.training.trainer import Outcome

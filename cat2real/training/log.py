@@ -7,7 +7,7 @@ from typing import Any
 
 from cat2real.data.writing import write_text
 from cat2real.errors import UserError
-from cat2real.training.processes import is_leader
+from cat2real.feedback import is_leader
 from cat2real.training.steps import Totals
 
 Entry = dict[str, Any]

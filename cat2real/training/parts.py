@@ -2,19 +2,25 @@
 
 from types import ModuleType
 
+import numpy as np
 from torch import nn
 
-from cat2real.extensions.middle import MiddleHead
+from cat2real.extensions.correction import FEWEST_CROPS, FEWEST_PRODUCTS, are_enough
 from cat2real.feedback import note
+from cat2real.model.checkpoints import HEADS
 from cat2real.model.encoder import Encoder
 from cat2real.model.halves import frozen_blocks
 
 
-def head_for(head: str, has_crops: bool) -> str:
-    if head == "attention+middle" and not has_crops:
-        note("no training crops, so no middle head: it learns too little from generated images")
-        return "attention"
-    return head
+def head_for(head: str, labels: np.ndarray) -> str:
+    """A new head learns the wrong things from generated images alone."""
+    if head == "attention+middle" and not len(labels):
+        note("no training crops, so no middle head")
+    elif head == "attention+words" and not are_enough(labels):
+        note(f"no words heads: they need {FEWEST_CROPS} crops of {FEWEST_PRODUCTS} products, labelled or --unlabelled")
+    else:
+        return head
+    return "attention"
 
 
 def trainable_encoder(start: Encoder, method: ModuleType, train_blocks: int | None, head: str) -> Encoder:
@@ -24,6 +30,7 @@ def trainable_encoder(start: Encoder, method: ModuleType, train_blocks: int | No
     if head != "whole" and start.backbone.kind == "siglip_vision_model":  # only where to look, and what to take
         for name, weights in nn.ModuleList(start.backbone.head).named_parameters():
             weights.requires_grad_(weights.requires_grad and ("probe" in name or "in_proj" in name))
-    if head == "attention+middle":
-        return Encoder(start.backbone, MiddleHead(start.backbone, frozen_blocks(encoder), start.pooling.state_dict()))
+    if name := head.partition("+")[2]:
+        learnt = start.pooling.state_dict() if start.pooling.stored_as == name else None
+        return Encoder(start.backbone, HEADS[name](start.backbone, frozen_blocks(encoder), learnt))
     return encoder

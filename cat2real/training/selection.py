@@ -6,14 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from cat2real.data.catalog import Catalog
-from cat2real.data.loading import Data
-from cat2real.data.pictures import Picture
+from cat2real.data.loading import Data, inspect
+from cat2real.data.pictures import Picture, list_problems
 from cat2real.errors import UserError
 from cat2real.feedback import note
 from cat2real.model.checkpoints import Model
 from cat2real.model.encoder import fingerprint
 
-VALIDATION_IMAGES = 20_000  # about the paper's evaluation catalog
+VALIDATION_IMAGES = 1500  # of the catalog, besides those of the validation products
 MOST_UNUSABLE = 0.05
 
 
@@ -23,10 +23,13 @@ class Selection(NamedTuple):
     skipped: list[Picture]  # training crops that have a problem
     val: list[Picture]
     gallery: Catalog  # what the validation crops are searched against
+    guessed: Sequence[Picture] = ()  # those of the crops whose labels are the model's own
 
 
-def select(data: Data, excluded: set[str], model: Model) -> Selection:
-    train = [crop for crop in data.crops["train"] if crop.product not in excluded]
+def select(data: Data, excluded: set[str], model: Model, unlabelled: Sequence[Picture] = ()) -> Selection:
+    """New `unlabelled` crops take the place of those that the model's checkpoint has guessed at."""
+    guessed = [] if unlabelled else guessed_earlier(model, data, excluded)
+    train = [crop for crop in data.crops["train"] if crop.product not in excluded] + guessed
     skipped = [crop for crop in train if crop.problem]
     check_losses("training crops", len(skipped), len(train))
     check_losses("catalog images", len(data.lost), len(data.lost) + len(data.catalog.images))
@@ -34,7 +37,7 @@ def select(data: Data, excluded: set[str], model: Model) -> Selection:
     if len(catalog.ids) < 2:
         raise UserError("training needs at least two products with a usable catalog image")
 
-    trained_on = data.crops["train"] + data.catalog.images
+    trained_on = [*data.crops["train"], *data.catalog.images, *unlabelled]
     if leaked := model.familiar(data.crops["test"], trained_on):
         note(f"leakage: {len(leaked)} test crops are also training or catalog photos, such as {leaked[0].path}")
     # An excluded product that will be tested has no say in the choice of weights either.
@@ -47,7 +50,27 @@ def select(data: Data, excluded: set[str], model: Model) -> Selection:
         )
         val = [crop for crop in val if crop not in copied]
     crops = [crop for crop in train if not crop.problem]
-    return Selection(catalog, crops, skipped, val, gallery_for(val, data.catalog, barred))
+    gallery = gallery_for(val, data.catalog, barred)
+    return Selection(catalog, crops, skipped, val, gallery, [crop for crop in guessed if not crop.problem])
+
+
+def guessed_earlier(model: Model, data: Data, excluded: set[str]) -> list[Picture]:
+    """Those of products that are still there. A label from the user overrules a guess."""
+    remembered = [Picture(path, box, product, -1) for path, box, product in model.record.get("guessed", [])]
+    products = data.catalog.number.keys() - excluded
+    guessed = inspect([crop for crop in remembered if crop.product in products])
+    list_problems(guessed)
+    return without_labelled(guessed, data.crops["train"])
+
+
+def without_labelled(crops: Sequence[Picture], labelled: Sequence[Picture]) -> list[Picture]:
+    known = {(crop.digest, crop.box) for crop in labelled}
+    return [crop for crop in crops if (crop.digest, crop.box) not in known]
+
+
+def sample_of(pictures: Sequence[Picture], most: int) -> list[Picture]:
+    """A seeded sample, in the order in which they stand."""
+    return [pictures[i] for i in np.sort(np.random.default_rng(0).permutation(len(pictures))[:most])]
 
 
 def check_losses(kind: str, unusable: int, total: int) -> None:

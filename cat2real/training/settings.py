@@ -18,6 +18,10 @@ class Extras:
     temperature: float = 0.05
     correction: str = "on"
     crowding: float = 0.4
+    rivals: int | None = None
+    most_images: int | None = None
+    least_queries: int = 0
+    shelf_context: str = "off"
 
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -35,7 +39,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "best": dict(
         backbone="google/siglip2-base-patch16-224",
         train_blocks=0,
-        head="attention+middle",
+        head="attention+words",
         loss="softmax",
         batch=64,
         base_rate=1.2e-3,
@@ -43,6 +47,11 @@ PRESETS: dict[str, dict[str, Any]] = {
         augment_crops=0.0,
         copies=4,
         catalog_queries="scenes",
+        crowding=0.55,
+        rivals=1000,
+        most_images=10_000,
+        least_queries=1024,
+        shelf_context="on",
     ),
 }
 

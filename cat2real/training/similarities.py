@@ -11,7 +11,7 @@ from cat2real.training.selection import Selection
 
 VERSION = 1
 # Files that do not say which code made them are from a release, and this is the fingerprint of its PS and IS.
-RELEASED_METHOD = "eeaf96669de24b51c3ec2eb818e7f243"
+RELEASED_METHOD = "5c2e4da033e54acfc9f72c247b3666d1"
 
 Arrays = tuple[np.ndarray, np.ndarray, np.ndarray]  # the fields of common.py's Similarities
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cat2real.data.pictures import Picture
 from cat2real.extensions.softmax import softmax_losses, with_all_negatives
-from cat2real.training import processes
+from cat2real.model import processes
 from cat2real.training.fast import WORTHWHILE, fast_backward
 from cat2real.training.feeder import Feeder
 from cat2real.training.settings import Extras

@@ -4,17 +4,21 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from cat2real.errors import UserError
+from cat2real.extensions.correction import FEWEST_PRODUCTS
 from cat2real.feedback import note, progress
 from cat2real.model.checkpoints import load_checkpoint
 from cat2real.model.encoder import Encoder
 from cat2real.model.files import Record
+from cat2real.training.correcting import correct
 from cat2real.training.earlier import Earlier
 from cat2real.training.log import Entry, Log
+from cat2real.training.prefetch import Prefetcher
 from cat2real.training.steps import Step, Totals
-from cat2real.training.validation import Best, snapshot
+from cat2real.training.validation import Best, Validation, snapshot, top1
 
 LOG_EVERY = 10  # steps
 
@@ -32,25 +36,32 @@ class Trainer:
         step: Step,
         optimizer: torch.optim.Optimizer,
         log: Log,
-        validate: Callable[[], float] | None,
+        validation: Validation | None,
         earlier: Earlier,
+        recipe: Any,
     ) -> None:
-        self.step, self.optimizer, self.log, self.validate, self.earlier = step, optimizer, log, validate, earlier
-        self.encoder, self.embed, self.embed_for_step = step.encoder, step.feeder.embed, step.embed_for_step
+        self.step, self.optimizer, self.log, self.validation, self.earlier = step, optimizer, log, validation, earlier
+        self.feeder, self.recipe, self.device = step.feeder, recipe, step.encoder.device
+        self.loads_ahead = self.device.type != "cpu"  # a processor has no idle core to load with
+        self.encoder, self.embed, self.embed_for_step = step.encoder, self.feeder.embed, step.embed_for_step
         self.best: Best | None = None
+        self.hits: list[bool] = []  # of the last validation
 
-    def run(self, loop: Callable[..., Iterator[Any]]) -> Outcome:
-        """`loop` is common.train, with the stage's own arguments already given."""
+    def run(self, loop: Callable[..., Iterator[Any]], sample: Callable[..., Any]) -> Outcome:
+        """`loop` is common.train, with the stage's own arguments already given; `sample` is one of them."""
         if self.earlier.is_finished:
             note(f"{self.earlier.checkpoint} is already this run's result")
             finished = load_checkpoint(self.earlier.checkpoint, device="cpu").encoder
             self.encoder.load_state_dict(finished.state_dict(), strict=False)
             return Outcome(self.encoder, [], is_new=False)
         done = self.resume(self.earlier.state) if self.earlier.state else self.begin()
-        updates = loop(encode=self.step.feeder.encode, backward=self.step.backward, optimizer=self.optimizer, done=done)
+        updates = loop(encode=self.feeder.encode, backward=self.step.backward, optimizer=self.optimizer, done=done)
+        ahead = Prefetcher(self.feeder, self.step.data, self.recipe, self.log.stage, sample)
         saved = time.monotonic()
         for update in self.watched(updates):
             done = update.step
+            if self.loads_ahead:
+                ahead.start(done + 1)
             self.log.count(done, self.step.last, update.gradient_norm)
             if update.ends_epoch:
                 self.end_epoch(done)
@@ -72,20 +83,31 @@ class Trainer:
         return 0
 
     def end_epoch(self, step: int) -> None:
-        scores = {"val_top1": self.validate()} if self.validate else {}
-        if scores and not (self.best and self.best.top1 > scores["val_top1"]):  # a tie goes to the later
-            self.best = Best(scores["val_top1"], step, snapshot(self.encoder))
+        self.hits = self.validation.hits() if self.validation else []
+        scores = {"val_top1": top1(self.hits)} if self.hits else {}
+        if scores and not (self.best and sum(self.best.hits) > sum(self.hits)):  # a tie goes to the later
+            self.best = Best(self.hits, step, snapshot(self.encoder))
         if entry := self.log.write(step, **scores):
             note("  ".join(f"{name} {value}" for name, value in entry.items()))
 
     def finish(self, steps: int) -> Outcome:
-        for picture, problem in self.step.feeder.failed.items():
+        for picture, problem in self.feeder.failed.items():
             note(f"skipped during training: {picture.path}: {problem}")
-        if not self.best:
+        if not (self.best and self.validation):
             return Outcome(self.encoder, self.log.entries)
-        self.encoder.load_state_dict(self.best.weights, strict=False)
-        summary = f"the weights of step {self.best.step} of {steps}, validation top-1 {self.best.top1:.1f}"
+        step, hits = steps, self.hits
+        if self.validation.is_surely_better(self.best.hits, hits):  # by chance alone, some epoch is always ahead
+            self.encoder.load_state_dict(self.best.weights, strict=False)
+            step, hits = self.best.step, self.best.hits
+        summary = f"the weights of step {step} of {steps}, validation top-1 {top1(hits):.1f}"
         return Outcome(self.encoder, self.log.entries, summary)
+
+    def add_correction(self, outcome: Outcome, kept: np.ndarray) -> Outcome:
+        if self.step.extras.correction == "off" or not outcome.is_new:
+            return outcome
+        if not (finish := correct(self.feeder, self.step.data, kept, self.step.extras.crowding)):
+            note(f"no correction for new products: it needs {FEWEST_PRODUCTS} products")
+        return outcome._replace(encoder=Encoder(self.encoder.backbone, self.encoder.pooling, finish))
 
     def state(self, step: int) -> Record:
         """All that a killed run needs to go on."""
@@ -94,6 +116,7 @@ class Trainer:
             weights=snapshot(self.encoder),
             optimizer=self.optimizer.state_dict(),
             best=self.best and tuple(self.best),
+            hits=self.hits,
             last=vars(self.step.last),
             entries=self.log.entries,
             pending=self.log.pending,
@@ -106,5 +129,6 @@ class Trainer:
         self.optimizer.load_state_dict(state["optimizer"])
         self.best, self.step.last = state["best"] and Best(*state["best"]), Totals(**state["last"])
         self.log.entries, self.log.pending = state["entries"], state["pending"]
+        self.hits = state["hits"]
         note(f"resuming at step {state['step']}")
         return state["step"]

@@ -1,7 +1,7 @@
-"""Top-1 on the validation split, and the best weights so far."""
+"""Which validation crops are named rightly, and which weights a stage ends with."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -9,18 +9,46 @@ from torch import Tensor
 from cat2real.data.catalog import Catalog
 from cat2real.data.pictures import Picture
 from cat2real.model.encoder import Encoder
+from cat2real.model.processes import gather, my_share
 from cat2real.model.search import search
+from cat2real.training.correcting import correct
+from cat2real.training.feeder import Feeder
+
+BANK = 1024  # crops for the correction, which is fitted anew each time
+SURE = 2  # standard errors
 
 
 class Best(NamedTuple):
-    top1: float
+    hits: list[bool]
     step: int
     weights: dict[str, Tensor]
 
 
-def validation_top1(embed: Callable[..., Tensor], crops: Sequence[Picture], gallery: Catalog) -> float:
-    ranking = search(embed(crops, "validating"), embed(gallery.images, "validating"), gallery.owner, top=1)
-    return round(100 * float(np.mean(ranking.products[:, 0] == gallery.labels(crops))), 2)
+class Validation(NamedTuple):
+    feeder: Feeder
+    data: Any  # common.py's dataset
+    crops: Sequence[Picture]
+    gallery: Catalog
+    crowding: float | None  # None for no correction
+
+    def hits(self) -> list[bool]:
+        """With the correction, if the finished model will have one: it changes which weights are best."""
+        queries, images = (self.feeder.embed(pictures, "validating") for pictures in (self.crops, self.gallery.images))
+        every_crop = np.ones(len(self.data.crops), bool)
+        if self.crowding is not None and (finish := correct(self.feeder, self.data, every_crop, self.crowding, BANK)):
+            queries, images = finish(queries, catalog=False), finish(images, catalog=True)
+        mine, on_gpu = list(my_share(range(len(queries)))), images.to(self.feeder.embedder.encoder.device)
+        answers = np.concatenate(gather(search(queries[mine], images, self.gallery.owner, 1, on_gpu).products[:, 0]))
+        return (answers == self.gallery.labels(self.crops)).tolist()
+
+    def is_surely_better(self, hits: Sequence[bool], others: Sequence[bool]) -> bool:
+        """Crops of one product fail together, so the evidence is counted by product."""
+        gains = np.bincount(self.gallery.labels(self.crops), np.subtract(hits, others, dtype=float))
+        return gains.sum() > SURE * np.sqrt(np.square(gains).sum())
+
+
+def top1(hits: Sequence[bool]) -> float:
+    return round(100 * float(np.mean(hits)), 2)
 
 
 def snapshot(encoder: Encoder) -> dict[str, Tensor]:

@@ -39,12 +39,12 @@ class Fold(NamedTuple):
 
 
 def embed_folds(
-    data: Data, classes: Sequence[str], models: Iterable[tuple[str, Model]], cache_gb: float, workers: int | None
+    data: Data, classes: Sequence[str], models: Iterable[tuple[str, Model]], *speed: Any
 ) -> tuple[Fold, Fold]:
-    """Train and test. Each backbone gives a unit vector, and these are joined into one."""
+    """Train and test. Each backbone gives a unit vector, and these are joined into one. `speed` is for its embedder."""
     pictures, parts, trained = data.crops["train"] + data.crops["test"], [], set[Picture]()
     for name, model in models:
-        parts.append(model.embedder(cache_gb, workers).embed(pictures, name).vectors)
+        parts.append(model.embedder(*speed).embed(pictures, name).vectors)
         trained.update(model.familiar(pictures))
     vectors, number = torch.cat(parts, dim=1) / len(parts) ** 0.5, {name: i for i, name in enumerate(classes)}
     labels = np.array([-1 if picture.problem else number[picture.product] for picture in pictures])

@@ -1,5 +1,6 @@
 """What goes beyond the paper: the softmax, the correction, and prototypes beside packshots."""
 
+import itertools
 import json
 import math
 
@@ -26,6 +27,7 @@ from cat2real.extensions import correction
 from cat2real.extensions.prototypes import among_packshots
 from cat2real.extensions.scenes import store_scene
 from cat2real.extensions.softmax import softmax_losses, with_all_negatives
+from cat2real.extensions.store_look import fit_store_look
 from cat2real.model.checkpoints import load_checkpoint
 from cat2real.model.encoder import Encoder
 
@@ -58,10 +60,9 @@ def test_fitting_shrinks_what_varies_within_a_product():
     assert fix.whitening.norm(dim=1).tolist() == pytest.approx([(4 / 3 + 10 / 3) ** -0.5, (10 / 3) ** -0.5])
 
 
-def test_bank_takes_a_few_crops_of_many_products(monkeypatch):
-    monkeypatch.setattr(correction, "BANK", 30)
+def test_bank_takes_a_few_crops_of_many_products():
     labels = np.repeat([0, 1, 2], [500, 10, 10])
-    assert np.bincount(labels[correction.draw_bank(labels)]).tolist() == [10, 10, 10]
+    assert np.bincount(labels[correction.draw_bank(labels, 30)]).tolist() == [10, 10, 10]
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -75,7 +76,16 @@ def test_a_scene_has_the_product_in_the_middle_and_no_white_around_it(seed):
 
 def test_best_preset_end_to_end(models, tmp_path):
     data = make_data(tmp_path / "data", 12, ["train"] * 10 + ["test"] * 2)
-    call("stage1", *stage1_flags(models["siglip"], data, tmp_path), "--preset", "best", "--base-rate", 1e-3)
+    call(
+        "stage1",
+        *stage1_flags(models["siglip"], data, tmp_path),
+        "--preset",
+        "best",
+        "--base-rate",
+        1e-3,
+        "--least-queries",
+        0,
+    )
     call("stage2", "--ckpt", tmp_path / "enc1.pt")
     call("stage3", "--ckpt", tmp_path / "enc2.pt")
     before, after = weights(tmp_path / "enc1.pt"), weights(tmp_path / "enc3.pt")
@@ -97,10 +107,10 @@ def test_best_preset_end_to_end(models, tmp_path):
     call("stage2", "--ckpt", tmp_path / "enc3.pt", "--out", tmp_path / "paper", "--preset", "paper", "--threshold", 0)
     saved = torch.load(tmp_path / "paper/enc2.pt")
     expected = dict(loss="triplet", head="whole", train_blocks=None, copies=0, catalog_queries="augmented")
-    assert "middle" not in saved and saved["settings"].items() >= expected.items()
+    assert "words" not in saved and saved["settings"].items() >= expected.items()
 
 
-def test_with_no_crops_best_has_no_middle_head_and_is_corrected_by_scenes(models, tmp_path):
+def test_with_no_crops_best_has_no_words_heads_and_is_corrected_by_scenes(models, tmp_path):
     data = make_data(tmp_path / "data", 25, ["test"])
     call("stage1", *stage1_flags(models["siglip"], data, tmp_path), "--preset", "best", "--epochs", 1, "--batch", 512)
     call("stage3", "--ckpt", tmp_path / "enc1.pt")
@@ -135,5 +145,38 @@ def test_index_keeps_prototypes_until_told_otherwise(trained, data, tmp_path, ca
         scores.append(next(match.score for match in matches if match.product_id == "p4"))
     assert scores[0] == scores[3] < scores[1] == scores[2]
     assert [line for line in capsys.readouterr().out.splitlines() if "embedded" in line] == [
-        f"embedded: {n}" for n in (12, 6, 0, 0)
+        f"embedded: {n}" for n in (12, 12, 0, 0)
     ]
+
+
+def test_a_few_crops_join_the_scenes_and_do_not_shorten_the_epoch(models, tmp_path):
+    data = make_data(tmp_path / "data", 12, ["train"])
+    call("stage1", *stage1_flags(models["siglip"], data, tmp_path), "--preset", "best", "--epochs", 1, "--batch", 512)
+    call("stage3", "--ckpt", tmp_path / "enc1.pt")
+    encoder, record = load_checkpoint(tmp_path / "enc3.pt")
+    assert record["log"][-1]["step"] == 1024 / 512 and record["settings"]["head"] == "attention"
+    assert len(encoder.finish.bank) == 12 + 4 * 12
+
+
+def test_the_stores_look_is_what_photos_add_to_their_own_packshots():
+    packshots, look = torch.eye(6)[:5], 3 * torch.eye(6)[5]
+    fix = fit_store_look(packshots[[1, 1, 3]] + look, np.array([1, 1, 3]), packshots, np.arange(5))
+    torch.testing.assert_close(fix.means, packshots.mean(dim=0) + torch.stack([look * 2 / (2 + 2), 0 * look]))
+
+
+def test_every_labelled_photo_gets_its_answer_and_other_products_lose_nothing(models, tmp_path):
+    data = make_data(tmp_path / "data", 12, ["train"] * 7 + ["test"])
+    edit_csv(
+        data / "queries.csv", lambda rows: [r for r in rows if r["split"] == "test" or int(r["product_id"][1:]) < 4]
+    )
+    for p, i in itertools.product(range(4), range(7)):  # each is a packaging that the catalog does not show
+        pattern(100 + 7 * p + i).save(data / f"images/p{p}-{i}.png")
+    flags = ["--backbone", models["dinov2"], "--size", 32, "--data", data, "--index", tmp_path / "index"]
+    call("recognize", "index", *flags, "--photos", 5)
+    recognizer, others = Recognizer(tmp_path / "index"), [data / f"images/p{p}-7.png" for p in range(12)]
+    for crops in ([pattern(100 + i) for i in range(28)], [pattern(100 + i, 8) for i in range(28)]):
+        assert [p.matches[0].product_id for p in recognizer.predict(crops)] == [f"p{i // 7}" for i in range(28)]
+    found = recognizer.predict(others)
+    assert [prediction.matches[0].product_id for prediction in found] == [f"p{p}" for p in range(12)]
+    best = found[9].matches[0]
+    assert recognizer.embed(others[9])[0] @ recognizer.gallery.vectors[best.row].numpy() == pytest.approx(best.score)

@@ -11,7 +11,11 @@ from kit import (
 from PIL import Image
 
 from cat2real import Recognizer, UserError
-from cat2real.recognition.rule import fit_rule
+from cat2real.recognition.rule import Case, fit_rule
+
+
+def as_cases(rows):
+    return [Case(*row) for row in rows]
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -20,20 +24,32 @@ def test_the_rule_keeps_its_precision_on_fresh_cases(seed):
 
     def cases(count, share_right):
         right = rng.random(count) < share_right
-        return np.column_stack([rng.normal(0.6 + 0.15 * right, 0.08), rng.normal(0.04 + 0.06 * right, 0.03), right])
+        scores, gaps = rng.normal(0.6 + 0.15 * right, 0.08), rng.normal(0.04 + 0.06 * right, 0.03)
+        return np.column_stack([scores, gaps, right, range(count)])
 
-    rule, _, coverage = fit_rule(cases(2000, 0.85), cases(2000, 0), 0.95, 0.3)
+    rule, _, coverage = fit_rule(as_cases(cases(2000, 0.85)), as_cases(cases(2000, 0)), [], 0.95, 0.3)
     present, missing = cases(14_000, 0.85), cases(6000, 0)
     fresh = np.concatenate([present, missing])
-    assert fresh[rule.accepts(fresh[:, 0], fresh[:, 1]), 2].mean() == pytest.approx(0.95, abs=0.012)
+    assert fresh[rule.accepts(fresh[:, 0], fresh[:, 1]), 2].mean() == pytest.approx(0.958, abs=0.012)
     assert rule.accepts(present[:, 0], present[:, 1]).mean() == pytest.approx(coverage, abs=0.03)
 
 
 def test_calibration_charges_for_the_noise_in_its_count_of_errors():
-    cases = [(0.9, 0.1, True)] * 96 + [(0.9, 0.1, False)] * 4  # 96 / (100 + √4 + 1) = 0.932
-    assert fit_rule(cases, [], 0.93, 0)[1] == pytest.approx(0.96)
-    with pytest.raises(UserError, match="the most is 0.932"):
-        fit_rule(cases, [], 0.94, 0)
+    apart = [Case(0.9, 0.1, i >= 4, i) for i in range(100)]  # 96 / (100 + 1.64 x √4) = 0.9295
+    assert fit_rule(apart, [], [], 0.92, 0)[1] == pytest.approx(0.96)
+    with pytest.raises(UserError, match="the most is 0.930"):
+        fit_rule(apart, [], [], 0.94, 0)
+    together = [Case(0.9, 0.1, i >= 4, i // 4) for i in range(100)]  # of one product: 96 / (100 + 1.64 x 4)
+    with pytest.raises(UserError, match="the most is 0.901"):
+        fit_rule(together, [], [], 0.92, 0)
+
+
+def test_a_few_real_strangers_outweigh_many_simulated_ones():
+    present = [Case(score, 0.1, True, i) for i, score in enumerate(np.linspace(0.6, 0.9, 900))]
+    hidden = [Case(0.3, 0.1, False, i) for i in range(900)]
+    strangers = [Case(0.65, 0.1, False, 1000 + i) for i in range(45)]  # 3/5 of the missing fifth, and not 1/21
+    assert fit_rule(present, hidden, [], 0.95, 0.2)[0].accepts(0.62, 0.1)
+    assert not fit_rule(present, hidden, strangers, 0.95, 0.2)[0].accepts(0.65, 0.1)
 
 
 def noise(seed):
@@ -56,10 +72,10 @@ def test_a_calibrated_index_rejects_strangers_and_noise(shop):
 def test_a_wide_gap_does_not_vouch_for_a_low_score():
     rng = np.random.default_rng(0)
     right, wrong = (
-        np.column_stack([rng.uniform(0.7, 0.9, 99), rng.uniform(low, low + 0.1, 99), [low > 0] * 99])
+        np.column_stack([rng.uniform(0.7, 0.9, 99), rng.uniform(low, low + 0.1, 99), [low > 0] * 99, range(99)])
         for low in (0.2, 0)
     )
-    rule = fit_rule(right, wrong, 0.95, 0.2)[0]
+    rule = fit_rule(as_cases(right), as_cases(wrong), [], 0.95, 0.2)[0]
     assert rule.accepts(0.75, 0.3) and not rule.accepts(0.4, 0.4)
 
 

@@ -2,6 +2,7 @@
 
 import re
 from functools import partial
+from threading import current_thread
 
 import numpy as np
 import pytest
@@ -23,11 +24,13 @@ from safetensors.torch import load_file
 import common
 import stage1
 from cat2real import UserError
-from cat2real.commands import stages
 from cat2real.model.backbones import load_backbone
 from cat2real.model.checkpoints import load_checkpoint
+from cat2real.model.embedding import Embedder
 from cat2real.training import trainer as trainer_module
+from cat2real.training.estimate import Costs, Workload, forecast, seconds_for
 from cat2real.training.steps import Totals
+from cat2real.training.validation import Validation
 
 
 @pytest.mark.parametrize("worthwhile", [0, 2], ids=["plain", "fast"])
@@ -117,7 +120,7 @@ def test_mixed_precision_trains_float32_weights(models, data, tmp_path, monkeypa
     """The casts of the CUDA path, on the CPU."""
     without_val(data)
     monkeypatch.setattr("cat2real.training.fast.NOTES_BYTES", 0)
-    monkeypatch.setattr("cat2real.model.encoder.mixed_precision", lambda _: torch.autocast("cpu", torch.bfloat16))
+    monkeypatch.setattr("cat2real.model.encoder.mixed_precision", lambda *_: torch.autocast("cpu", torch.bfloat16))
     call("stage1", *stage1_flags(models[family], data, tmp_path), "--epochs", 1, "--cache-gb", 0, "--head", head)
     call("stage3", "--ckpt", tmp_path / "enc1.pt", "--cache-gb", 0)
     before, after = weights(tmp_path / "enc1.pt"), weights(tmp_path / "enc3.pt")
@@ -143,32 +146,56 @@ def test_broken_embeddings_stop_the_run(models, data, tmp_path, value, cause):
     assert not (tmp_path / "enc1.pt").exists()
 
 
-def test_best_weights_are_handed_on(models, data, tmp_path, monkeypatch):
+@pytest.mark.parametrize("right_at_the_end, kept", [(0, 1), (10, 2), (12, 2)])
+def test_an_earlier_epoch_is_handed_on_only_if_it_is_surely_better(
+    models, data, tmp_path, monkeypatch, right_at_the_end, kept
+):
     snapshots = []
 
-    def peaks_in_the_middle(embed, *_):
-        snapshots.append(embed.__self__.embedder.encoder.backbone.model.layernorm.weight.detach().clone())
-        return [50, 90, 70][len(snapshots) - 1]
+    def peaks_in_the_middle(validation):
+        snapshots.append(validation.feeder.embedder.encoder.backbone.model.layernorm.weight.detach().clone())
+        return [i < [6, 12, right_at_the_end][len(snapshots) - 1] for i in range(12)]
 
-    monkeypatch.setattr(stages, "validation_top1", peaks_in_the_middle)
+    monkeypatch.setattr(Validation, "hits", peaks_in_the_middle)
     call("stage1", *stage1_flags(models["dinov2"], data, tmp_path))
-    assert [torch.equal(w, weights(tmp_path / "enc1.pt")["layernorm.weight"]) for w in snapshots] == [
-        False,
-        True,
-        False,
-    ]
+    handed_on = weights(tmp_path / "enc1.pt")["layernorm.weight"]
+    assert [i for i, w in enumerate(snapshots) if torch.equal(w, handed_on)] == [kept]
+
+
+def test_loading_ahead_changes_nothing_and_loads_nothing_twice(models, data, tmp_path, monkeypatch):
+    loads, results, load = [], [], Embedder.load
+    monkeypatch.setattr(Embedder, "load", lambda *args, **kw: loads.append(current_thread().name) or load(*args, **kw))
+    for ahead in (False, True):
+        flags = [*stage1_flags(models["dinov2"], data, tmp_path), "--cache-gb", 0, "--workers", 0, "--plain"]
+        dataset, recipe, trainer, _ = start(1, *flags)
+        trainer.loads_ahead, trainer.validation, rule = ahead, None, partial(stage1.sample, dataset, recipe)
+        loads.clear()
+        outcome = trainer.run(partial(common.train, trainer.encoder, dataset, recipe, 1, rule), rule)
+        results.append((outcome.log, len(loads), loads.count("MainThread")))
+    (log, total, _), (log_ahead, total_ahead, waited_for) = results
+    assert log_ahead == log and total_ahead <= total and waited_for < total / 4
+
+
+@pytest.mark.parametrize("blocks, advice", [(None, "--preset best"), (0, "--preset fast")])
+def test_the_forecast_by_hand(blocks, advice):
+    recipe = common.Recipe(train_blocks=blocks, epochs=1, augment=0, augment_crops=0)
+    work = Workload(crops=1000, products=100, images=100, validation=0, once=0, queries=1000)
+    # 1,100 images pass the frozen half; 3,000 train, half of them backwards too; 1,100 are embedded for PS and IS.
+    seconds = seconds_for(1, recipe, work, Costs(frozen=1, forward=1, backward=2, room=2000, cold=1))
+    assert seconds == 1100 + 3000 + 3000 + 1100
+    assert "roughly 2 hours" in forecast(1, seconds, recipe) and advice in forecast(1, seconds, recipe)
+    assert forecast(2, 100, recipe) == "stage 2 will take roughly 2 minutes"
 
 
 def test_a_file_that_goes_bad_during_the_run_is_skipped(models, data, tmp_path, capsys):
     dataset, recipe, trainer, _ = start(1, *stage1_flags(models["dinov2"], data, tmp_path), "--cache-gb", 0)
     (data / "images/p0-0.png").write_bytes(b"")
-    outcome = trainer.run(
-        partial(common.train, trainer.encoder, dataset, recipe, 1, partial(stage1.sample, dataset, recipe))
-    )
+    rule = partial(stage1.sample, dataset, recipe)
+    outcome = trainer.run(partial(common.train, trainer.encoder, dataset, recipe, 1, rule), rule)
     assert "p0-0.png: the file is empty" in capsys.readouterr().err and outcome.log[-1]["step"] == 12
 
 
-@pytest.mark.parametrize("extra", [[], ["--preset", "best", "--base-rate", 1e-3]])
+@pytest.mark.parametrize("extra", [[], ["--preset", "best", "--base-rate", 1e-3, "--least-queries", 0]])
 def test_two_processes_train_to_the_same_weights(models, data, tmp_path, monkeypatch, extra):
     steps = []  # with two triplets in a step, each process has one
 

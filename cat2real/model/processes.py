@@ -13,14 +13,13 @@ from torch import Tensor
 Item = TypeVar("Item")
 
 
-def is_leader() -> bool:
-    """Only the first process writes."""
-    return os.environ.get("RANK", "0") == "0"
+def process_count() -> int:
+    return int(os.environ.get("WORLD_SIZE", "1"))
 
 
 @contextmanager
 def process_group(device: torch.device) -> Iterator[None]:
-    if int(os.environ.get("WORLD_SIZE", "1")) == 1:
+    if process_count() == 1:
         yield
         return
     if on_cuda := device.type == "cuda":
@@ -46,6 +45,14 @@ def gather(item: Item) -> list[Item]:
     items = [item] * dist.get_world_size()
     dist.all_gather_object(items, item)
     return items
+
+
+def from_leader(item: Item) -> Item:
+    """The first process's item, in every process."""
+    items = [item]
+    if dist.is_initialized():
+        dist.broadcast_object_list(items)
+    return items[0]
 
 
 def add_up(tensors: Iterable[Tensor]) -> None:

@@ -1,0 +1,77 @@
+"""What can be answered before torch is imported, which takes seconds: --help, and mistakes in flags and tables."""
+
+import ast
+import dataclasses
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from cat2real import feedback
+from cat2real.commands.console import run_command
+from cat2real.commands.evaluate_flags import read_evaluate_flags
+from cat2real.commands.flags import Flags, reading_of
+from cat2real.commands.stage_flags import read_stage_flags
+from cat2real.data.catalog import data_folder, find_catalog, list_catalog
+from cat2real.data.crops import read_crops
+from cat2real.data.folders import listing
+from cat2real.data.reading import Reading
+from cat2real.model.peek import plain_values
+from cat2real.recognition.index_file import data_of, facts_of
+
+SMALL = 2_000_000  # bytes. The tables are read again later, so larger ones would cost more than they can save
+
+
+def check_stage(stage: int, doc: str | None, script: str) -> None:
+    run_command(lambda: check_data(read_stage_flags(stage, doc, recipe_beside(Path(script)), None)))
+
+
+def check_evaluate(doc: str | None) -> None:
+    run_command(lambda: check_data(read_evaluate_flags(doc, None)))
+
+
+def recipe_beside(script: Path) -> Any:
+    """common.py's Recipe, without the rest of that file. If an edit has made it need the rest, so be it."""
+    source = ast.parse(script.with_name("common.py").read_bytes())
+    source.body = [part for part in source.body if isinstance(part, ast.ClassDef) and part.name == "Recipe"]
+    names: dict[str, Any] = {"dataclass": dataclasses.dataclass}
+    try:
+        exec(compile(source, "common.py", "exec"), names)
+        return names["Recipe"]
+    except (NameError, KeyError):
+        return __import__("common").Recipe
+
+
+def check_data(flags: Flags, crops: bool = True) -> None:
+    """The tables of --data, or of the data that the index or the checkpoint remembers."""
+    facts = facts_of(flags.index) if getattr(flags, "index", None) else {}
+    record = plain_values(flags.ckpt) if getattr(flags, "ckpt", None) else {}
+    if record is not None and (data := flags.data or (data_of(facts) if facts else record.get("data"))):
+        check_tables(Path(data), reading_of(flags).over(facts).over(record), crops)
+
+
+def check_tables(data: Path, reading: Reading, crops: bool) -> None:
+    tables = [path for path in listing(data_folder(data)) if path.stem.casefold() in ("catalog", "queries")]
+    source = find_catalog(data)
+    if all(map(is_small, [*tables, *filter(None, [source])])):
+        with quietly():
+            known = list_catalog(data, reading).ids
+            if crops:
+                read_crops(data, known, reading)
+
+
+def is_small(path: Path) -> bool:
+    """A folder can hold any number of images."""
+    return path.is_file() and path.stat().st_size < SMALL
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """What there is to note is noted at the second reading."""
+    level = feedback.log.level
+    feedback.log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        feedback.log.setLevel(level)

@@ -1,0 +1,35 @@
+"""The command line of evaluate.py."""
+
+from pathlib import Path
+
+from cat2real.commands.console import Parser
+from cat2real.commands.flags import Flags, add_model_flags, add_reading_flags, add_speed_flags, check_files
+from cat2real.data.overwriting import FIGURES, REPORT, check_outputs
+from cat2real.errors import UserError
+
+
+def read_evaluate_flags(doc: str | None, argv: list[str] | None) -> Flags:
+    parser = Parser(doc)
+    flag = parser.add_argument
+    add_model_flags(parser).add_argument("--index", type=Path, help="what is deployed: with its calibration and photos")
+    flag("--model", help="where the index's checkpoint or backbone is, if it has moved")
+    flag("--data", type=Path, help="the data folder (default: the checkpoint's, or the index's)")
+    flag("--split", choices=["train", "val", "test"], default="test")
+    others = "other checkpoints or backbones; the report shows the first"
+    flag("--compare", nargs="+", default=[], metavar="MODEL", help=others)
+    flag("--subset", type=Path, metavar="FILE", help="also score the crops of these product ids apart")
+    flag("--brief", action="store_true", help="leave out the per-category table")
+    flag("--json", type=Path, metavar="FILE")
+    flag("--report", type=Path, metavar="FILE.html")
+    add_reading_flags(parser)
+    add_speed_flags(parser)
+    flags = parser.parse_args(argv)
+    if flags.backbone and not flags.data:
+        raise UserError("give the data folder with --data")
+    if flags.index and (flags.compare or flags.size):
+        raise UserError("--index scores the index as it is: drop --compare and --size")
+    check_files(checkpoint=flags.ckpt, index=flags.index)
+    check_outputs(
+        [(flags.json, FIGURES), (flags.report, REPORT)], [flags.ckpt, flags.index, flags.subset, *flags.compare]
+    )
+    return flags

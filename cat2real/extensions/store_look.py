@@ -1,0 +1,25 @@
+"""For a model with no correction of its own: one from the few labelled photos that an index has.
+
+To such a model, any two store photos are nearer than a photo and its own packshot, so labelled photos would
+take the crops of every other product. With the look of the store removed, they need not; and products that
+have no photos gain too.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cat2real.extensions.correction import Correction, spread_within, whitening_for
+
+PRIOR = 2  # with photos of so many products, half of the difference that they show is believed
+SHRINKAGE = 20  # more than the correction's own, since the photos are few
+
+
+def fit_store_look(photos: Tensor, labels: np.ndarray, packshots: Tensor, owner: np.ndarray) -> Correction:
+    """Each product's photos are set against its own packshots, so it does not matter which products have photos."""
+    products, centres, deviations = spread_within(photos, labels)
+    starts, stops = np.searchsorted(owner, products), np.searchsorted(owner, products, "right")
+    own = torch.stack([packshots[start:stop].mean(dim=0) for start, stop in zip(starts, stops, strict=True)])
+    studio = packshots.mean(dim=0)
+    store = studio + (centres - own).sum(dim=0) / (len(products) + PRIOR)
+    return Correction(torch.stack([store, studio]), whitening_for(deviations, SHRINKAGE), photos[:1], torch.tensor(0.0))

@@ -1,0 +1,33 @@
+"""Sizes of one product. They look alike, so a small lead of one over another says little."""
+
+import re
+
+from cat2real.recognition.gallery import Gallery, Match
+
+UNITS = (
+    r"ml|cl|dl|ltr|lt|l|lit(?:er|re)s?|mg|kg|gr|grams?|g|fl\.?\s?oz|oz|lbs?|ct|count|pk|packs?|pcs|pieces?|мл|л|кг|г|шт"
+)
+NUMBER = r"\d+(?:[.,]\d+)?"
+QUANTITY = re.compile(
+    rf"(?:\d+\s?[x×]\s?)?{NUMBER}[\s-]?(?:{UNITS})(?![^\W\d_])(?:\s?[x×]\s?\d+)?|\b(?:pack of |[x×])\d+\b",
+    re.IGNORECASE,
+)
+SAME_ARTWORK = 0.98  # the cosine of two packshots
+CLOSE = 0.1  # a lead counts as small below this share of the lead over the furthest product that was looked at
+
+
+def undecided_sizes(gallery: Gallery, matches: list[Match]) -> list[Match]:
+    """The other sizes of the first match's product that score nearly as well as it does."""
+    best, *others = matches
+    least = best.score - CLOSE * (best.score - matches[-1].score)
+    return [match for match in others if match.score >= least and are_sizes(gallery, best, match)]
+
+
+def are_sizes(gallery: Gallery, first: Match, second: Match) -> bool:
+    """By their names, or by their ids if they have none; or else by their packshots."""
+    one, other = (without_quantity(match.name or match.product_id) for match in (first, second))
+    return (bool(one) and one == other) or gallery.likeness(first, second) > SAME_ARTWORK
+
+
+def without_quantity(name: str) -> str:
+    return "".join(re.findall(r"[^\W_]+", QUANTITY.sub("", name))).casefold()

@@ -1,0 +1,79 @@
+"""Roughly how long a stage will take: a few images are timed, and the stage's passes are counted."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from cat2real.data.pictures import Picture
+from cat2real.model.embedding import Embedder
+from cat2real.model.processes import process_count
+
+LONG = 2 * 3600  # seconds
+READING = 2e-9  # seconds for a byte of the cache
+
+
+class Workload(NamedTuple):
+    crops: int
+    products: int
+    images: int  # of the catalog, that are trained on
+    validation: int  # images that each validation embeds
+    once: int  # further images that the frozen half sees once: the survey's, and the fixed scenes
+    queries: int  # in an epoch
+
+
+class Costs(NamedTuple):
+    """Seconds for one image, and how many the cache holds."""
+
+    frozen: float
+    forward: float  # of the half that trains
+    backward: float
+    room: float
+    cold: float  # the share of the pictures that it does not hold yet
+
+
+def measure_costs(embedder: Embedder, some: Sequence[Picture]) -> Costs:
+    encoder, halves = embedder.encoder, embedder.halves
+    count = 2 if encoder.device.type == "cpu" else 32
+    pixels = torch.zeros(count, encoder.size, encoder.size, 3, dtype=torch.uint8)
+
+    def timed(work: Callable[[], torch.Tensor]) -> tuple[torch.Tensor, float]:
+        for _ in range(2):  # the first time warms up
+            start, result = time.perf_counter(), work()
+            result.flatten()[0].item()  # wait for a GPU
+        return result, (time.perf_counter() - start) / count
+
+    hidden, frozen = timed(torch.no_grad()(lambda: halves.lower(pixels)))
+    forward = timed(torch.no_grad()(lambda: halves.upper(hidden)))[1]
+    room = embedder.cache.budget / hidden[0].nbytes if embedder.cache else 0
+    cold = sum(embedder.fetch(embedder.request(picture)).hidden is None for picture in some) / len(some)
+    return Costs(frozen, forward + READING * hidden[0].nbytes, 2 * forward, room, cold)
+
+
+def seconds_for(stage: int, recipe: Any, work: Workload, costs: Costs) -> float:
+    """Half of the triplets are taken to need a backward pass."""
+    catalog_images = min(1 + recipe.negatives, work.images / recipe.effective_batch)  # for each query
+    trained = recipe.epochs * work.queries * (1 + catalog_images)
+    views = work.images / work.products
+    chosen = trained * views / 2 if stage == 3 and views > 1 else 0
+    embedded = chosen + (recipe.epochs + 1) * work.validation + work.images + work.crops
+
+    distinct = work.images + work.crops + work.validation
+    fresh = 0 if recipe.copies else trained * max(recipe.augment, recipe.augment_crops)
+    missed = (trained - fresh + embedded) * max(0, 1 - costs.room / distinct)
+    frozen = (work.once + min(distinct, costs.room)) * costs.cold + fresh + missed
+    return (
+        frozen * costs.frozen + (trained + embedded) * costs.forward + trained * costs.backward / 2
+    ) / process_count()
+
+
+def forecast(stage: int, seconds: float, recipe: Any) -> str:
+    minutes = max(1, round(seconds / 60))
+    span = f"{seconds / 3600:.0f} hours" if seconds >= LONG else f"{minutes} minute{'s' * (minutes > 1)}"
+    text = f"stage {stage} will take roughly {span}"
+    if seconds * (3 if stage == 1 and recipe.train_blocks != 0 else 1) < LONG:  # two more such stages follow
+        return text
+    if recipe.train_blocks != 0:
+        return f"{text}. With --preset best, the frozen network sees each image once, which is many times cheaper"
+    return f"{text}. The cheapest recipe is --preset fast"

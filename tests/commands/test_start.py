@@ -1,0 +1,47 @@
+"""Help and mistakes are answered without torch."""
+
+import sys
+
+import pytest
+from kit import ROOT, edit_csv, shell
+
+from cat2real.model.peek import plain_values
+
+
+def without_torch(script, *args):
+    program = f"import runpy, sys; sys.modules['torch'] = None; runpy.run_path('{script}.py', run_name='__main__')"
+    return shell(sys.executable, "-c", program, *args, cwd=ROOT)
+
+
+@pytest.mark.parametrize("script", ["stage1", "stage2", "stage3", "evaluate", "recognize", "zeroshot", "prepare"])
+def test_help(script):
+    assert "usage:" in without_torch(script, "--help").stdout
+
+
+@pytest.mark.parametrize(
+    "line, cause",
+    [
+        ("stage1 --data DATA --epochs 0", "must be at least 1"),
+        ("stage1 --data DATA --out OUT", "split is 'tset'"),
+        ("stage1 --data DATA --unlabelled nowhere", "nowhere: there is no such file or folder"),
+        ("stage2 --ckpt nothing.pt", "no such checkpoint"),
+        ("stage3 --ckpt CKPT --data DATA", "split is 'tset'"),
+        ("evaluate --ckpt CKPT --data DATA --columns product_id=GTIN", "GTIN"),
+        ("recognize index --index OUT --ckpt CKPT --data DATA --photos 5", "split is 'tset'"),
+        ("recognize index --index OUT", "is new, so give it --data"),
+        ("recognize predict --index OUT DATA", "no such index"),
+        ("recognize train-detector --data nowhere --out OUT", "not a folder or a table"),
+        ("zeroshot knn --data DATA", "split is 'tset'"),
+    ],
+)
+def test_mistakes(trained, data, tmp_path, line, cause):
+    edit_csv(data / "queries.csv", lambda rows: [*rows, rows[0] | {"split": "tset"}])
+    places = {"DATA": data, "CKPT": trained / "enc2.pt", "OUT": tmp_path / "out"}
+    result = without_torch(*(places.get(word, word) for word in line.split()))
+    assert result.returncode and cause in result.stderr and "Traceback" not in result.stderr
+
+
+def test_a_checkpoints_plain_values_are_read_without_its_tensors(trained):
+    record = plain_values(trained / "enc3.pt")
+    assert record["excluded"] == ["p5"] and record["settings"]["batch"] == 8 and record["photos"] is None
+    assert plain_values(trained / "ps1.npz") is None

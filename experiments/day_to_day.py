@@ -1,14 +1,14 @@
-"""recognize.py on Grocery's test photos: agreement with evaluate, "unknown", and prototypes.
+"""recognize.py on Grocery's test photos: agreement with evaluate, "unknown", and labelled photos in the index.
 
-python -m experiments.day_to_day --data data/grocery --ckpt runs/best/enc3.pt
+python -m experiments.day_to_day --data data/grocery --ckpt runs/best/enc3.pt --without runs/unseen/enc3.pt
 """
 
 import csv
 import sys
 import tempfile
-from contextlib import nullcontext, redirect_stdout
+from collections import defaultdict
+from contextlib import redirect_stdout
 from pathlib import Path
-from unittest.mock import patch
 
 import numpy as np
 
@@ -17,14 +17,21 @@ from cat2real.commands import recognize
 from cat2real.commands.console import Parser, run_command, table
 from cat2real.data.loading import load_data
 from cat2real.evaluation.models import score_model
+from cat2real.evaluation.scores import interval
 from cat2real.model.checkpoints import load_model
-from experiments.variants import rows_of, write_rows
+from experiments.variants import Rows, rows_of, write_rows
+
+
+def with_interval(values: np.ndarray, products: np.ndarray, sign: str = "") -> str:
+    low, high = interval(values, products.tolist())
+    return f"{100 * values.mean():{sign}.1f} ({low:{sign}.1f} to {high:{sign}.1f})"
 
 
 def main() -> None:
     parser = Parser(__doc__)
     parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--ckpt", type=Path, required=True)
+    parser.add_argument("--ckpt", type=Path, required=True, help="trained on all products")
+    parser.add_argument("--without", type=Path, required=True, help="trained without those of unseen.txt")
     parser.add_argument("--cache-gb", default="16")
     args = parser.parse_args()
     root, cache = args.data.resolve(), ["--cache-gb", args.cache_gb]
@@ -34,47 +41,44 @@ def main() -> None:
     checkpoint = load_model(args.ckpt)
     tuned, frozen = ["--ckpt", str(args.ckpt)], ["--backbone", checkpoint.record["settings"]["backbone"]]
 
-    def predict(
-        flags: list[str], products: list[dict[str, str]], crops: list[dict[str, str]] | None = None
-    ) -> np.ndarray:
-        """Each test photo's (accepted, product), from a new index. With no `crops` to enrol, it is calibrated."""
+    def predict(flags: list[str], products: Rows, crops: Rows) -> np.ndarray:
+        """Each test photo's status and product, from a new index. It calibrates itself if there are validation crops."""
         with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
             write_rows(Path(folder, "catalog.csv"), products)
-            write_rows(Path(folder, "queries.csv"), crops or queries)
+            write_rows(Path(folder, "queries.csv"), crops)
             index = ["--index", f"{folder}/index", *cache]
             recognize.main(["index", *flags, "--data", folder, *index])
-            if crops is None:
-                recognize.main(["calibrate", "--data", folder, *index])
             recognize.main(["predict", *index, *(row["image"] for row in test), "--out", f"{folder}/out.csv"])
             with open(f"{folder}/out.csv", encoding="utf-8") as file:
                 return np.array([(row["status"], row["product_id"]) for row in csv.DictReader(file)]).T
 
     rows = []
-    for name, absent in (("whole catalog", []), ("unseen.txt absent", unseen)):
-        status, answers = predict(tuned, [row for row in catalog if row["product_id"] not in absent])
-        accepted = status == "ok"
-        rows.append(
-            [name, 100 * np.mean((answers == truth)[accepted]), 100 * np.mean(accepted[~np.isin(truth, absent)])]
-        )
+    for name, model, absent in (
+        ("whole catalog", tuned, []),
+        ("unseen.txt absent", tuned, unseen),
+        ("unseen.txt absent, and never trained on", ["--ckpt", str(args.without)], unseen),
+    ):
+        status, answers = predict(model, [row for row in catalog if row["product_id"] not in absent], queries)
+        is_ok, indexed = status == "ok", ~np.isin(truth, absent)
+        precision = with_interval((answers == truth)[is_ok], truth[is_ok])
+        rows.append([name, precision, with_interval(is_ok[indexed], truth[indexed])])
         if not absent:
             data = load_data(root, splits=["test"])
             ranking = score_model("", checkpoint, data, "test", evaluate.score, float(args.cache_gb)).ranking
             same = np.sum(np.array(data.catalog.ids)[ranking.products[:, 0]] == answers)
             print(f"predict and evaluate agree on {same} of {len(test)} photos\n")
-    print(table(["index, calibrated for 0.95", "precision", "coverage"], rows), end="\n\n")
+    print(table(["index, calibrated for 0.95", "precision", "coverage"], rows), end="\n\n", flush=True)
 
-    enrolled, rows = [row["product_id"] for row in catalog[::2]], []
-    crops, has_photos = [row for row in queries if row["product_id"] in enrolled], np.isin(truth, enrolled)
+    photos = defaultdict(list)
+    for row in queries:
+        photos[row["product_id"]] += [row] * (row["split"] == "train")
+    crops, rows = [crop for row in catalog[::2] for crop in photos[row["product_id"]][:5]], []
+    has_photos = np.isin(truth, [crop["product_id"] for crop in crops])
     for name, model in (("frozen", frozen), ("tuned", tuned)):
-        for kind, photos in (("none", "0"), ("plain", "5"), ("corrected", "5")):
-            with (
-                patch("cat2real.recognition.gallery.among_packshots", lambda means, *_: means)
-                if kind == "plain"
-                else nullcontext()
-            ):
-                right = predict([*model, "--photos", photos], catalog, crops)[1] == truth
-            rows.append([name, kind, 100 * right[has_photos].mean(), 100 * right[~has_photos].mean()])
-    print(table(["model", "prototypes", "top-1, products with 5 photos", "top-1, the others"], rows))
+        before, after = (predict([*model, "--photos", count], catalog, crops)[1] == truth for count in "05")
+        gains = after.astype(int) - before
+        rows.append([name, *(with_interval(gains[group], truth[group], "+") for group in (has_photos, ~has_photos))])
+    print(table(["model", "gain of the products with five photos", "of the others"], rows))
 
 
 if __name__ == "__main__":

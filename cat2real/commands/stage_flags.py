@@ -47,7 +47,7 @@ SETTINGS: dict[str, tuple[Any, str]] = {  # a type or the choices; "ours" marks 
     "categories": (AUTO_COUNT, "Table 2: train on so many categories, drawn by the seed; auto is all"),
     "catalog_queries": (("augmented", "scenes"), "what is done to them; the paper's"),
     "head": (
-        ("whole", "attention", "attention+middle", "attention+words"),
+        ("whole", "attention", "attention+middle", "attention+words", "words"),
         "what trains of SigLIP's pooling head, and which further heads read the lower blocks; ours",
     ),
     "loss": (("triplet", "softmax"), "triplet is the paper's Eq. 2"),

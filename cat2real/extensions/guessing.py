@@ -27,7 +27,7 @@ def guess_labels(crops: Tensor, known: np.ndarray, images: Tensor, owner: np.nda
     """Each crop's product, or -1 if it is in doubt. `known` has the labels that there are, and -1 for the rest."""
     queries, catalog = normalize(crops - crops.mean(dim=0)), normalize(images - images.mean(dim=0))
     products = candidates(queries, catalog, owner, known)
-    searched = np.isin(owner, products)
+    searched = np.flatnonzero(np.isin(owner, products))
     images, catalog, place = (
         images[searched],
         catalog[searched],

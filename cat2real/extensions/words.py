@@ -1,11 +1,13 @@
-"""--head attention+words: two more heads, which describe a pack by the kinds of patch that it has.
+"""--head attention+words, and --head words: heads that describe a pack by the kinds of patch that it has.
 
 The top of a pretrained network knows what a thing is. The middle still has print and layout, and the bottom
 has colour. A head sorts those patches into a few kinds, or visual words, and keeps how each kind looks on this
 pack (VLAD). So a cap is compared with a cap and a logo with a logo, though the result is still one vector.
 """
 
-from typing import Any
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +15,16 @@ from torch.nn.functional import normalize
 
 from cat2real.extensions.middle import GRID, to_regions
 
-SHARES = 0.5, 0.35, 0.15  # of a score: from the backbone's own head, the middle, and the bottom
+
+class Reading(NamedTuple):
+    blocks: tuple[int, ...]  # whose outputs are averaged, counted as if there were 12
+    words: int
+    features: int  # for each word
+    share: float  # of a score
+
+
+BESIDE = Reading((6, 8), 16, 32, 0.35), Reading((2,), 8, 16, 0.15)  # the backbone's own head has the other half
+ALONE = Reading((8,), 16, 32, 0.5), Reading((6,), 16, 32, 0.35), Reading((2,), 8, 16, 0.15)
 NARROW = 128  # numbers that a patch is reduced to
 PACE = 3  # these weights start from nothing, so they are stored divided by this, and learn that much faster
 SHARPNESS = 10  # of a patch's choice among the words
@@ -25,7 +36,7 @@ class Bag(nn.Module):
 
     def __init__(self, width: int, words: int, features: int) -> None:
         super().__init__()
-        narrow, self.length = min(NARROW, width), words * features
+        narrow = min(NARROW, width)
         random = torch.randn(words, features, narrow, generator=torch.Generator().manual_seed(0))
         self.values = nn.Parameter(random / narrow**0.5 / PACE)
         self.mean, self.narrowing = nn.Parameter(torch.zeros(width)), nn.Parameter(torch.zeros(width, narrow))
@@ -59,16 +70,19 @@ class Bag(nn.Module):
 
 
 class WordsHead(nn.Module):
-    """An encoder's pooling."""
+    """An encoder's pooling: bags beside the backbone's own head, or `alone`."""
 
-    stored_as = "words"
-
-    def __init__(self, backbone: Any, frozen_blocks: int, weights: dict[str, Tensor] | None = None) -> None:
+    def __init__(
+        self, backbone: Any, frozen_blocks: int, weights: dict[str, Tensor] | None = None, alone: bool = False
+    ) -> None:
         super().__init__()
         width, depth = backbone.model.config.hidden_size, len(backbone.blocks)
-        # Of 12 blocks, the bottom is the second, and the middle is the sixth and the eighth.
-        self.taps = [min(max(1, depth * sixths // 6), frozen_blocks) for sixths in (1, 3, 4)]
-        self.middle, self.bottom = Bag(width, words=16, features=32), Bag(width, words=8, features=16)
+        self.alone, self.readings = alone, ALONE if alone else BESIDE
+        self.stored_as = "words_alone" if alone else "words"
+        self.taps = [
+            [min(max(1, depth * block // 12), frozen_blocks) for block in reading.blocks] for reading in self.readings
+        ]
+        self.bags = nn.ModuleList(Bag(width, reading.words, reading.features) for reading in self.readings)
         if weights:
             self.load_state_dict(weights)
 
@@ -77,36 +91,37 @@ class WordsHead(nn.Module):
 
     @property
     def is_blank(self) -> bool:
-        return not self.middle.words.any()
+        return not any(bag.words.any() for bag in self.modules() if isinstance(bag, Bag))
 
     def start_from(self, hidden: Tensor) -> None:
         """From what `lower` gives for some packshots."""
-        middle, bottom, _ = taken_apart(hidden.float())
-        self.middle.start_from(middle)
-        self.bottom.start_from(bottom)
+        for bag, regions in self.with_regions(hidden.float()):
+            bag.start_from(regions)
+
+    def with_regions(self, hidden: Tensor) -> Iterator[tuple[Any, Tensor]]:
+        return zip(self.bags, hidden.split(GRID**2, dim=1), strict=False)
 
     def lower(self, backbone: Any, pixels: Tensor, cut: int) -> Tensor:
-        """The middle's regions, the bottom's, and then the tokens at the cut."""
-        outputs = [backbone.patches(pixels)]
-        for start, stop in zip([0, *self.taps], [*self.taps, cut], strict=True):
-            outputs.append(backbone.through(outputs[-1], start, stop))
-        (_, bottom, halfway, further, tokens), side = outputs, backbone.size // backbone.model.config.patch_size
-        regions = [to_regions([halfway, further], side), to_regions([bottom], side)]
-        return torch.cat([*regions, tokens.float().reshape(tokens.shape[0], -1, tokens.shape[-1])], dim=1)
+        """Each bag's regions; and then the tokens at the cut. Alone, it runs no block that no bag reads."""
+        stops = sorted({0, *(block for blocks in self.taps for block in blocks), *([] if self.alone else [cut])})
+        outputs, side = {0: backbone.patches(pixels)}, backbone.size // backbone.model.config.patch_size
+        for start, stop in pairwise(stops):
+            outputs[stop] = backbone.through(outputs[start], start, stop)
+        kept = [to_regions([outputs[block] for block in blocks], side) for blocks in self.taps]
+        if not self.alone:
+            kept.append(outputs[cut].float().reshape(pixels.shape[0], -1, kept[0].shape[-1]))
+        return torch.cat(kept, dim=1)
 
     def upper(self, backbone: Any, hidden: Tensor, cut: int) -> Tensor:
-        middle, bottom, tokens = taken_apart(hidden)
-        top = backbone.pool(backbone.through(tokens, cut)).flatten(1)
-        heads = top, self.middle(middle), self.bottom(bottom)
-        return torch.cat([vectors * share**0.5 for vectors, share in zip(heads, SHARES, strict=True)], dim=1)
+        shares = [reading.share for reading in self.readings]
+        heads = [bag(regions) for bag, regions in self.with_regions(hidden)]
+        if not self.alone:
+            top = backbone.pool(backbone.through(hidden[:, len(heads) * GRID**2 :], cut)).flatten(1)
+            heads, shares = [top, *heads], [1 - sum(shares), *shares]
+        return torch.cat([vectors * share**0.5 for vectors, share in zip(heads, shares, strict=True)], dim=1)
 
     def parts(self, vectors: Tensor) -> list[Tensor]:
         """Each head gets a loss of its own. Under one loss, the strongest leaves the others little to learn."""
-        lengths = [self.middle.length, self.bottom.length]
-        top, middle, bottom = map(normalize, vectors.split([vectors.shape[1] - sum(lengths), *lengths], dim=1))
-        return [top, SOFTER * middle, SOFTER * bottom]
-
-
-def taken_apart(hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    regions = GRID**2
-    return hidden[:, :regions], hidden[:, regions : 2 * regions], hidden[:, 2 * regions :]
+        lengths = [reading.words * reading.features for reading in self.readings]
+        top, *bags = vectors.split([vectors.shape[1] - sum(lengths), *lengths], dim=1)
+        return ([] if self.alone else [normalize(top)]) + [SOFTER * normalize(bag) for bag in bags]

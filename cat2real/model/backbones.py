@@ -72,12 +72,15 @@ class Backbone(nn.Module):
 
     def through(self, tokens: Tensor, start: int, stop: int | None = None, shape: tuple[int, ...] = ()) -> Tensor:
         """Blocks `start` to `stop`. Past the last, DINO and CLIP have only their class token left."""
-        options: dict[str, Any] = {"attention_mask": None}
+        angles = ()
         if self.kind == "dinov3_vit":
             blank = tokens.new_empty(0, 3, *(shape or (self.size, self.size)), dtype=torch.float32)
-            options["position_embeddings"] = self.model.rotary_emb(blank)
+            angles = self.model.rotary_emb(blank)
         for block in self.running[start:stop]:
             tokens = tokens.to(next(block.parameters()).dtype)
+            options: dict[str, Any] = {"attention_mask": None}
+            if angles:
+                options["position_embeddings"] = [part.to(tokens.dtype) for part in angles]
             if block is not self.running[-1] or self.kind == "siglip_vision_model":
                 tokens = block(tokens, **options)
             elif self.kind.startswith("dinov2"):

@@ -1,8 +1,9 @@
 """The enc*.pt format, and the model that a checkpoint or a backbone's name stands for."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cat2real.data.copies import copies_among
 from cat2real.data.margins import Trim
@@ -21,7 +22,7 @@ from cat2real.model.files import Record, read_file, save_file
 from cat2real.model.halves import cut_below
 
 VERSION = 4  # docs/formats.md says what each version adds. A file is written in the lowest that can hold it
-HEADS = {head.stored_as: head for head in (MiddleHead, WordsHead)}
+HEADS: dict[str, Any] = {"middle": MiddleHead, "words": WordsHead, "words_alone": partial(WordsHead, alone=True)}
 
 
 class Model(NamedTuple):
@@ -60,7 +61,7 @@ def save_checkpoint(path: Path, encoder: Encoder, record: Record) -> None:
         if part.stored_as
     }
     version = 3 if encoder.trim == "plain" else 2 if encoder.pooling.stored_as else 1
-    if "words" in additions or "heights" in record:
+    if isinstance(encoder.pooling, WordsHead) or "heights" in record:
         version = 4
     save_file(path, "checkpoint", version, record | additions | pack_backbone(encoder.backbone, path))
 

@@ -53,7 +53,8 @@ def sync(
     index: Path, crew: Crew, about: Facts, export: Export, rebuild: bool = False, allow_removal: bool = False
 ) -> Synced:
     """`about` has the index's facts on the model that the crew embeds with: `model`, `corrected` and `arithmetic`."""
-    data, model = export.data.resolve(), about["model"]
+    data = export.data.resolve()
+    model: Facts = about["model"]
     with connect(index, create=True) as db:
         with transaction(db, write=False):
             facts, old = read_facts(db), read_entries(db)

@@ -12,10 +12,9 @@ from pydantic import Field
 from cat2real.data import reviews
 from cat2real.data.images import load_image
 from cat2real.data.reviews import open_labels
-from cat2real.recognition.calibration import PRECISION
 from cat2real.recognition.gallery import Gallery
 from cat2real.recognition.recognizer import Recognizer
-from cat2real.recognition.rule import fewest_crops
+from cat2real.recognition.rule import PRECISION, fewest_crops
 from cat2real.service import labels
 from cat2real.service.api import candidates
 from cat2real.service.labels import Missing

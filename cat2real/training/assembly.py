@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 import torch
 
 from cat2real.data.pictures import Picture
+from cat2real.errors import UserError
 from cat2real.extensions.context import fit_heights
 from cat2real.extensions.correction import are_enough
+from cat2real.extensions.words import WordsHead
 from cat2real.feedback import note
 from cat2real.model.arithmetic import describe_running, use_arithmetic
 from cat2real.model.checkpoints import Model
@@ -57,6 +59,8 @@ class Assembly(NamedTuple):
         unlabelled = without_labelled(unlabelled, selection.crops)
         unlabelled = sample_of(unlabelled, min(MOST_UNLABELLED, extras.most_images or MOST_UNLABELLED))
         head = extras.head if unlabelled else head_for(extras.head, selection.catalog.labels(selection.crops))
+        if head == "words" and self.recipe.train_blocks != 0:
+            raise UserError("--head words reads only frozen blocks: pass --train-blocks 0")
         feeder = self.feeder_for(replace(extras, head=head))
         work = workload(selection, len(unlabelled), self.recipe, extras, self.stage)
         note(f"running on {describe_running(feeder.embedder.encoder.backbone)}")
@@ -67,7 +71,7 @@ class Assembly(NamedTuple):
         note(forecast(self.stage, seconds, self.recipe))
         start_head(feeder, selection)
 
-        survey = Survey(feeder, selection.catalog, work.images + work.validation + 8 * STAND_INS)
+        survey = Survey(feeder, selection.catalog, work.images + work.validation + 4 * STAND_INS)
         if unlabelled:
             guessed = from_leader(survey.guess(unlabelled, selection.crops))
             selection = selection._replace(crops=selection.crops + guessed, guessed=guessed)
@@ -106,7 +110,7 @@ class Assembly(NamedTuple):
 def start_head(feeder: Feeder, selection: Selection) -> None:
     """A new words head takes its words from packshots; from those of the products that have crops, if any do."""
     pooling, catalog = feeder.embedder.encoder.pooling, selection.catalog
-    if getattr(pooling, "is_blank", False):
+    if isinstance(pooling, WordsHead) and pooling.is_blank:
         products = {crop.product for crop in selection.crops} if are_enough(catalog.labels(selection.crops)) else None
         images = [image for image in catalog.images if not products or image.product in products]
         inputs = list(map(feeder.method.Input, sample_of(images, FIRST_LOOK)))
@@ -126,7 +130,9 @@ def workload(selection: Selection, unlabelled: int, recipe: Any, extras: Extras,
         images = int(catalog.counts[photographed].sum()) + (extras.rivals or 0)
     if unlabelled or (is_large and crops and stage == 1):
         once += max(0, len(surveyed(catalog).images) - images)
-    stand_ins = products if extras.rivals is None else min(products, 2 * STAND_INS)
+    stand_ins = (
+        products if extras.rivals is None else min(len(photographed) if is_large and crops else products, STAND_INS)
+    )
     once += recipe.copies * stand_ins
     queries = max(crops / (1 - recipe.catalog_share), crops + stand_ins - len(photographed), extras.least_queries)
     bank = min(crops, validation.BANK) if extras.correction == "on" else 0

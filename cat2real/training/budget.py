@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from cat2real.extensions.correction import in_turns
+from cat2real.extensions.correction import are_enough, in_turns
 from cat2real.feedback import note
 from cat2real.training.selection import Selection
 
-STAND_INS = 256  # products with crops, and as many without, whose packshots are made into scenes
+STAND_INS = 512  # products whose packshots are made into scenes
 
 
 def within_budget(selection: Selection, most: int | None) -> Selection:
@@ -26,10 +26,13 @@ def within_budget(selection: Selection, most: int | None) -> Selection:
 
 
 def some_stand_ins(data: Any) -> np.ndarray:
-    """For common.py's dataset. They are the same for every seed, so that runs share their scenes."""
-    order = np.random.default_rng(0).permutation(len(data.ids))
-    has_crops = np.isin(order, data.labels[: len(data.crops)])
-    return np.sort(np.concatenate([order[has_crops][:STAND_INS], order[~has_crops][:STAND_INS]]))
+    """For common.py's dataset. They are the same for every seed, so that runs share their scenes.
+
+    Where there are enough crops, the other products are only negatives: their scenes would undo most of that gain.
+    """
+    labels = data.labels[: len(data.crops)]
+    products = np.unique(labels) if are_enough(labels) else np.arange(len(data.ids))
+    return np.sort(np.random.default_rng(0).permutation(products)[:STAND_INS])
 
 
 def share_for(crops: int, share: float, least_queries: int) -> float:

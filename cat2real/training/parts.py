@@ -11,12 +11,14 @@ from cat2real.model.checkpoints import HEADS
 from cat2real.model.encoder import Encoder
 from cat2real.model.halves import frozen_blocks
 
+STORED_AS = {"attention+middle": "middle", "attention+words": "words", "words": "words_alone"}
+
 
 def head_for(head: str, labels: np.ndarray) -> str:
     """A new head learns the wrong things from generated images alone."""
     if head == "attention+middle" and not len(labels):
         note("no training crops, so no middle head")
-    elif head == "attention+words" and not are_enough(labels):
+    elif "words" in head and not are_enough(labels):
         note(f"no words heads: they need {FEWEST_CROPS} crops of {FEWEST_PRODUCTS} products, labelled or --unlabelled")
     else:
         return head
@@ -30,7 +32,9 @@ def trainable_encoder(start: Encoder, method: ModuleType, train_blocks: int | No
     if head != "whole" and start.backbone.kind == "siglip_vision_model":  # only where to look, and what to take
         for name, weights in nn.ModuleList(start.backbone.head).named_parameters():
             weights.requires_grad_(weights.requires_grad and ("probe" in name or "in_proj" in name))
-    if name := head.partition("+")[2]:
-        learnt = start.pooling.state_dict() if start.pooling.stored_as == name else None
-        return Encoder(start.backbone, HEADS[name](start.backbone, frozen_blocks(encoder), learnt))
+    if head == "words":
+        nn.ModuleList(start.backbone.head).requires_grad_(False)
+    if kind := STORED_AS.get(head):
+        learnt = start.pooling.state_dict() if start.pooling.stored_as == kind else None
+        return Encoder(start.backbone, HEADS[kind](start.backbone, frozen_blocks(encoder), learnt))
     return encoder

@@ -54,6 +54,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         shelf_context="on",
     ),
 }
+PRESETS["fast"] = PRESETS["best"] | dict(size=160, head="words")
 
 
 def resolve(

@@ -174,7 +174,7 @@ def test_every_labelled_photo_gets_its_answer_and_other_products_lose_nothing(mo
     flags = ["--backbone", models["dinov2"], "--size", 32, "--data", data, "--index", tmp_path / "index"]
     call("recognize", "index", *flags, "--photos", 5)
     recognizer, others = Recognizer(tmp_path / "index"), [data / f"images/p{p}-7.png" for p in range(12)]
-    for crops in ([pattern(100 + i) for i in range(28)], [pattern(100 + i, 8) for i in range(28)]):
+    for crops in ([pattern(100 + i) for i in range(28)], [pattern(100 + i, 3) for i in range(28)]):
         assert [p.matches[0].product_id for p in recognizer.predict(crops)] == [f"p{i // 7}" for i in range(28)]
     found = recognizer.predict(others)
     assert [prediction.matches[0].product_id for prediction in found] == [f"p{p}" for p in range(12)]

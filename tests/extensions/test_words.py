@@ -1,17 +1,19 @@
 """The words heads."""
 
+import json
 import math
 
 import pytest
 import torch
 import transformers
-from kit import FAMILIES, SMALL, encoder_of
+from kit import FAMILIES, SMALL, call, encoder_of, make_data, stage1_flags
 from torch.nn.functional import normalize
 
 import common
 from cat2real.extensions import words
 from cat2real.extensions.middle import to_regions
 from cat2real.model.backbones import Backbone
+from cat2real.model.checkpoints import load_checkpoint
 from cat2real.model.encoder import Encoder
 from cat2real.model.halves import where_it_trains
 from cat2real.training.parts import trainable_encoder
@@ -58,3 +60,16 @@ def test_of_twelve_blocks_it_reads_the_second_the_sixth_and_the_eighth():
         block.register_forward_hook(lambda _, inputs, output: seen.append(output))
     regions = encoder.lower(PIXELS, 12)[:, :98]
     torch.testing.assert_close(regions, torch.cat([to_regions([seen[5], seen[7]], 4), to_regions([seen[1]], 4)], dim=1))
+
+
+def test_the_fast_preset_runs_two_thirds_of_the_blocks(models, tmp_path):
+    data = make_data(tmp_path / "data", 12, ["train"] * 9 + ["test"] * 2)
+    flags = ["--preset", "fast", "--base-rate", 1e-3, "--least-queries", 0]
+    call("stage1", *stage1_flags(models["siglip"], data, tmp_path), *flags)
+    call("stage3", "--ckpt", tmp_path / "enc1.pt")
+    call("evaluate", "--ckpt", tmp_path / "enc3.pt", "--json", tmp_path / "e.json")
+    assert json.loads((tmp_path / "e.json").read_text())["top1"] == 100
+    (encoder, record), ran = load_checkpoint(tmp_path / "enc3.pt"), []
+    for i, block in enumerate(encoder.blocks):
+        block.register_forward_hook(lambda *_, i=i: ran.append(i))
+    assert encoder(PIXELS).shape == (6, 512 + 512 + 128) and ran == [0, 1] and record["version"] == 4

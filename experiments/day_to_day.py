@@ -42,7 +42,7 @@ def main() -> None:
     tuned, frozen = ["--ckpt", str(args.ckpt)], ["--backbone", checkpoint.record["settings"]["backbone"]]
 
     def predict(flags: list[str], products: Rows, crops: Rows) -> np.ndarray:
-        """Each test photo's status and product, from a new index. It calibrates itself if there are validation crops."""
+        """Each test photo's status and product, from a new index. Validation crops calibrate it."""
         with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
             write_rows(Path(folder, "catalog.csv"), products)
             write_rows(Path(folder, "queries.csv"), crops)

@@ -28,7 +28,11 @@ def check_stage(stage: int, doc: str | None, script: str) -> None:
 
 
 def check_evaluate(doc: str | None) -> None:
-    run_command(lambda: check_data(read_evaluate_flags(doc, None)))
+    def check() -> None:
+        flags = read_evaluate_flags(doc, None)
+        check_data(flags, catalog=not flags.index)  # an index has its own
+
+    run_command(check)
 
 
 def recipe_beside(script: Path) -> Any:
@@ -43,20 +47,20 @@ def recipe_beside(script: Path) -> Any:
         return __import__("common").Recipe
 
 
-def check_data(flags: Flags, crops: bool = True) -> None:
+def check_data(flags: Flags, catalog: bool = True, crops: bool = True) -> None:
     """The tables of --data, or of the data that the index or the checkpoint remembers."""
     facts = facts_of(flags.index) if getattr(flags, "index", None) else {}
     record = plain_values(flags.ckpt) if getattr(flags, "ckpt", None) else {}
     if record is not None and (data := flags.data or (data_of(facts) if facts else record.get("data"))):
-        check_tables(Path(data), reading_of(flags).over(facts).over(record), crops)
+        check_tables(Path(data), reading_of(flags).over(facts).over(record), catalog, crops)
 
 
-def check_tables(data: Path, reading: Reading, crops: bool) -> None:
+def check_tables(data: Path, reading: Reading, catalog: bool, crops: bool) -> None:
     tables = [path for path in listing(data_folder(data)) if path.stem.casefold() in ("catalog", "queries")]
     source = find_catalog(data)
     if all(map(is_small, [*tables, *filter(None, [source])])):
         with quietly():
-            known = list_catalog(data, reading).ids
+            known = list_catalog(data, reading).ids if catalog else []
             if crops:
                 read_crops(data, known, reading)
 

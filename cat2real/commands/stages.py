@@ -30,7 +30,7 @@ from cat2real.model.processes import process_group
 from cat2real.training import edits
 from cat2real.training.assembly import Assembly, Machine
 from cat2real.training.budget import share_for
-from cat2real.training.earlier import Earlier
+from cat2real.training.earlier import Earlier, attempts_in
 from cat2real.training.files import StageFiles
 from cat2real.training.identity import identify, tie_to
 from cat2real.training.log import Log
@@ -75,14 +75,14 @@ def prepare(
     unlabelled = read_unlabelled(flags) if flags.unlabelled else []
     selection, about_data = read_data(flags, model, extras.categories, recipe.seed, unlabelled)
     machine = Machine(flags.cache_gb, flags.workers, flags.arithmetic or model.arithmetic)
-    assembly = Assembly(flags.stage, model, method, recipe, machine)
+    assembly = Assembly(flags.stage, model, method, recipe, machine, attempts_in(flags.out, flags.stage))
     feeder, selection, data, extras, found = assembly.assemble(selection, unlabelled, extras)
     encoder, val = feeder.embedder.encoder, selection.val
     note(f"stage {flags.stage}: {len(data.crops)} crops, {len(data.ids)} products, {len(val)} validation crops")
 
     settings, code = asdict(recipe) | asdict(extras), edits.method_fingerprint(vars(method), script)
     identity = identify(flags.stage, settings, code, encoder, selection)
-    earlier = Earlier(flags.out, flags.stage, identity, flags.overwrite, flags.save_every)
+    earlier = Earlier(flags.out, flags.stage, identity | found, flags.overwrite, flags.save_every)
     recipe = replace(recipe, catalog_share=share_for(len(data.crops), recipe.catalog_share, extras.least_queries))
     crowding = extras.crowding if extras.correction == "on" else None
     validation = Validation(feeder, data, val, selection.gallery, crowding) if val else None

@@ -85,8 +85,7 @@ def read_flags(argv: list[str] | None) -> Flags:
 
 def main(argv: list[str] | None = None) -> None:
     flags = read_flags(argv)
-    if find_catalog(flags.data):
-        check_data(flags)
+    check_data(flags, catalog=find_catalog(flags.data) is not None)
     from cat2real.commands.zeroshot_run import run  # only now comes torch
 
     run(flags)

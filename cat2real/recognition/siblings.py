@@ -12,7 +12,7 @@ QUANTITY = re.compile(
     rf"(?:\d+\s?[x×]\s?)?{NUMBER}[\s-]?(?:{UNITS})(?![^\W\d_])(?:\s?[x×]\s?\d+)?|\b(?:pack of |[x×])\d+\b",
     re.IGNORECASE,
 )
-SAME_ARTWORK = 0.98  # the cosine of two packshots
+SAME_ARTWORK = 0.02  # 1 - cosine of two packshots, which must also be ten times nearer than the crop is to them
 CLOSE = 0.1  # a lead counts as small below this share of the lead over the furthest product that was looked at
 
 
@@ -26,7 +26,9 @@ def undecided_sizes(gallery: Gallery, matches: list[Match]) -> list[Match]:
 def are_sizes(gallery: Gallery, first: Match, second: Match) -> bool:
     """By their names, or by their ids if they have none; or else by their packshots."""
     one, other = (without_quantity(match.name or match.product_id) for match in (first, second))
-    return (bool(one) and one == other) or gallery.likeness(first, second) > SAME_ARTWORK
+    if one and one == other:
+        return True
+    return 1 - gallery.likeness(first, second) < min(SAME_ARTWORK, (1 - first.score) / 10)
 
 
 def without_quantity(name: str) -> str:

@@ -88,8 +88,7 @@ def sync(
             db.execute("DELETE FROM vectors WHERE id IN (SELECT id FROM vectors EXCEPT SELECT vector FROM images)")
             (width,) = db.execute("SELECT length(vector) / 4 FROM vectors LIMIT 1").fetchone()
             places = dict(data=str(data), root=str(data_folder(data)), photos=export.photos, **export.reading._asdict())
-            write_facts(db, **about, mark=mark, width=width)
-            write_facts(db, no_blanks=True, syncs=facts.get("syncs", 0) + 1, **places)
+            write_facts(db, mark=mark, width=width, no_blanks=True, syncs=facts.get("syncs", 0) + 1, **about, **places)
             if is_new_model:
                 write_facts(db, calibration=None)
     return Synced(changes(old, new) | {"embedded": embedded, "unreadable": unreadable}, new)

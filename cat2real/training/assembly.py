@@ -54,6 +54,7 @@ class Assembly(NamedTuple):
     method: ModuleType
     recipe: Any
     machine: Machine
+    attempts: Sequence[Record]  # what this stage has left in the output folder
 
     def assemble(self, selection: Selection, unlabelled: Sequence[Picture], extras: Extras) -> Assembled:
         unlabelled = without_labelled(unlabelled, selection.crops)
@@ -91,18 +92,20 @@ class Assembly(NamedTuple):
 
     def feeder_for(self, extras: Extras) -> Feeder:
         encoder = trainable_encoder(self.model.encoder, self.method, self.recipe.train_blocks, extras.head)
-        use_arithmetic(encoder.backbone, self.machine.arithmetic, frozen_blocks(encoder))
-        embedder = Embedder(encoder, where_it_trains(encoder), self.machine.cache_gb, self.machine.workers)
+        halves = where_it_trains(encoder)
+        use_arithmetic(encoder.backbone, self.machine.arithmetic, frozen_blocks(encoder) if halves.name else 0)
+        embedder = Embedder(encoder, halves, self.machine.cache_gb, self.machine.workers)
         return Feeder(embedder, self.method, self.recipe.copies > 0, scenes=extras.catalog_queries == "scenes")
 
     def rivals(self, survey: Survey, selection: Selection, extras: Extras) -> Record:
-        """Those of the checkpoint, if they were chosen for the same data in the same way."""
+        """Those of an earlier stage or attempt, if they were chosen for the same data in the same way."""
         if extras.rivals is None:
             return {}
-        mined, earlier = self.recipe.negative_products == "similar", self.model.record
-        asked = [describe(selection.catalog.images, selection.crops), extras.rivals, mined]
-        if earlier.get("rivals_for") == asked:
-            return {"rivals": earlier["rivals"], "rivals_for": asked}
+        mined = self.recipe.negative_products == "similar"
+        asked = [describe(selection.catalog.images, selection.crops), extras.backbone, extras.rivals, mined]
+        for earlier in (self.model.record, *self.attempts):
+            if earlier.get("rivals_for") == asked:
+                return {"rivals": earlier["rivals"], "rivals_for": asked}
         rivals = from_leader(survey.rivals(selection.crops, extras.rivals, mined))
         return {"rivals": rivals, "rivals_for": asked}
 

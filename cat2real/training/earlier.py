@@ -8,8 +8,14 @@ from cat2real.errors import UserError
 from cat2real.feedback import is_leader
 from cat2real.model.checkpoints import read_record
 from cat2real.model.files import Record, read_file, save_file
+from cat2real.model.peek import plain_values
 
 RESUME_VERSION = 3
+
+
+def attempts_in(out: Path, stage: int) -> list[Record]:
+    """The plain values of the stage's unfinished state and of its result, whichever run they are from."""
+    return [record for name in ("resume", "enc") if (record := plain_values(out / f"{name}{stage}.pt"))]
 
 
 class Earlier:

@@ -26,7 +26,7 @@ def test_help(script):
         ("stage1 --data DATA --unlabelled nowhere", "nowhere: there is no such file or folder"),
         ("stage2 --ckpt nothing.pt", "no such checkpoint"),
         ("stage3 --ckpt CKPT --data DATA", "split is 'tset'"),
-        ("evaluate --ckpt CKPT --data DATA --columns product_id=GTIN", "GTIN"),
+        ("evaluate --ckpt CKPT --data DATA --split val", "split is 'tset'"),
         ("recognize index --index OUT --ckpt CKPT --data DATA --photos 5", "split is 'tset'"),
         ("recognize index --index OUT", "is new, so give it --data"),
         ("recognize predict --index OUT DATA", "no such index"),

@@ -1,12 +1,11 @@
 """recognize.py predict."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
-from itertools import takewhile
 from pathlib import Path
 
+from cat2real.commands.batching import Answered, as_given, find_boxes, with_found_boxes
 from cat2real.commands.flags import Flags
 from cat2real.commands.inputs import named_boxes, named_files, reading_of_inputs
 from cat2real.commands.opening import open_recognizer
@@ -14,12 +13,11 @@ from cat2real.commands.prediction_columns import Columns
 from cat2real.commands.results import Write, open_results
 from cat2real.data.boxes import Named
 from cat2real.data.ids import read_ids
-from cat2real.data.pictures import BadImage
 from cat2real.data.reading import Reading
 from cat2real.data.writing import is_stream
 from cat2real.errors import UserError
 from cat2real.extensions.context import place_of
-from cat2real.feedback import note, progress
+from cat2real.feedback import note
 from cat2real.model.crew import Crew, crew_of
 from cat2real.model.embedding import joined
 from cat2real.recognition.decisions import Prediction, count_facings, label_of
@@ -31,9 +29,6 @@ from cat2real.streams import batches
 
 COUNT_COLUMNS = ("image", "product_id", "name", "facings")
 BATCH = 128  # what a kill can cost
-
-Answered = list[tuple[Named, Prediction]]
-Answering = Callable[[list[Named]], Answered]
 
 
 def predict(flags: Flags) -> None:
@@ -113,37 +108,3 @@ class Shelves:
                 self.counts({"image": photo.name, **count._asdict()}, photo.picture.path)
         if self.files and is_read:
             save_shelf_picture(self.files[photo.picture.path], photo.picture.path, answers)
-
-
-def as_given(inputs: list[Named], size: int, answer: Answering) -> Iterator[tuple[Named | None, Answered]]:
-    """The answers in the inputs' order. A photo's boxes are answered together, wherever in the table they are."""
-    photos = defaultdict(list)
-    for row, item in enumerate(inputs):
-        photos[item.picture.path if item.picture.box else row].append(row)
-    batch, ready, written = list[int](), dict[int, tuple[Named, Prediction]](), 0
-    for count, rows in enumerate(progress(photos.values(), "predicting", "photo"), 1):
-        batch += rows
-        if len(batch) >= size or count == len(photos):
-            ready.update(zip(batch, answer([inputs[row] for row in batch]), strict=True))
-            batch, due = [], list(takewhile(ready.__contains__, range(written, len(inputs))))
-            written += len(due)
-            yield None, [ready.pop(row) for row in due]
-
-
-def with_found_boxes(photos: list[Named], crew: Crew, answer: Answering) -> Iterator[tuple[Named | None, Answered]]:
-    """Each photo, and the answers for its boxes."""
-    for some in batches(progress(photos, "predicting", "photo"), crew.size):
-        yield from zip(some, (answer(boxes) for part in crew.run("find", some) for boxes in part), strict=True)
-
-
-def find_boxes(recognizer: Recognizer, confidence: float | None, photos: Sequence[Named]) -> list[list[Named]]:
-    """For each photo its boxes; or else the photo again, with its problem."""
-
-    def boxes_of(photo: Named) -> list[Named]:
-        try:
-            found = recognizer.locate(photo.picture, confidence=confidence)
-        except BadImage as error:
-            return [photo._replace(picture=photo.picture._replace(problem=str(error)))]
-        return [Named(photo.picture._replace(box=item.box), photo.name, item._asdict(), {}) for item in found]
-
-    return list(map(boxes_of, photos))

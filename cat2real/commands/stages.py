@@ -72,7 +72,7 @@ def prepare(
 ) -> tuple[Any, Any, Trainer, StageFiles]:
     """The dataset and the recipe, as common.py has them; what runs its loop; and the stage's files."""
     recipe, extras = resolve(method.Recipe, vars(flags), flags.preset, model.record.get("settings", {}))
-    unlabelled = read_unlabelled(flags) if flags.unlabelled else []
+    unlabelled = read_unlabelled(flags, model.record)
     selection, about_data = read_data(flags, model, extras.categories, recipe.seed, unlabelled)
     machine = Machine(flags.cache_gb, flags.workers, flags.arithmetic or model.arithmetic)
     assembly = Assembly(flags.stage, model, method, recipe, machine, attempts_in(flags.out, flags.stage))

@@ -19,14 +19,13 @@ from cat2real.model.embedding import Embedder
 from cat2real.model.files import Record
 from cat2real.model.halves import frozen_blocks, where_it_trains
 from cat2real.model.processes import from_leader
-from cat2real.training import validation
 from cat2real.training.budget import STAND_INS, some_stand_ins, within_budget
-from cat2real.training.estimate import Workload, forecast, measure_costs, seconds_for
+from cat2real.training.estimate import forecast, measure_costs, seconds_for, workload
 from cat2real.training.feeder import Feeder
 from cat2real.training.parts import head_for, trainable_encoder
 from cat2real.training.selection import Selection, describe, sample_of, without_labelled
 from cat2real.training.settings import Extras
-from cat2real.training.survey import Survey, surveyed, with_rivals
+from cat2real.training.survey import Survey, with_rivals
 
 FIRST_LOOK = 192  # packshots from which a new head takes its starting weights
 MOST_UNLABELLED = 20_000
@@ -72,16 +71,16 @@ class Assembly(NamedTuple):
         note(forecast(self.stage, seconds, self.recipe))
         start_head(feeder, selection)
 
-        survey = Survey(feeder, selection.catalog, work.images + work.validation + 4 * STAND_INS)
-        if unlabelled:
-            guessed = from_leader(survey.guess(unlabelled, selection.crops))
-            selection = selection._replace(crops=selection.crops + guessed, guessed=guessed)
-            if (head := head_for(head, selection.catalog.labels(selection.crops))) != extras.head:
-                feeder = self.feeder_for(replace(extras, head=head))
+        given = describe(selection.catalog.images, selection.crops, unlabelled)
+        survey = Survey(feeder, selection.catalog, work.crops + work.images + work.validation + 4 * STAND_INS)
+        guessed = self.guess(survey, selection, unlabelled, given)
+        selection = selection._replace(crops=selection.crops + [crop for crop in guessed if crop.product])
+        if unlabelled and (head := head_for(head, selection.catalog.labels(selection.crops))) != extras.head:
+            feeder = self.feeder_for(replace(extras, head=head))
         selection = within_budget(selection, extras.most_images)
-        found = self.rivals(survey, selection, extras)
+        found = self.rivals(survey, selection, extras, given)
         selection = with_rivals(selection, found["rivals"]) if found else selection
-        found["guessed"] = [(crop.path, crop.box, crop.product) for crop in selection.guessed]
+        found |= {"surveyed": given, "unlabelled": [(crop.path, crop.box, crop.product) for crop in guessed]}
         if extras.shelf_context == "on":
             found["heights"] = fit_heights(selection.crops) or self.model.record.get("heights", {})
 
@@ -97,12 +96,21 @@ class Assembly(NamedTuple):
         embedder = Embedder(encoder, halves, self.machine.cache_gb, self.machine.workers)
         return Feeder(embedder, self.method, self.recipe.copies > 0, scenes=extras.catalog_queries == "scenes")
 
-    def rivals(self, survey: Survey, selection: Selection, extras: Extras) -> Record:
+    def guess(self, survey: Survey, selection: Selection, unlabelled: Sequence[Picture], given: str) -> list[Picture]:
+        """Every stage guesses anew, with better weights. On the same data, it is among the products trained on."""
+        if not unlabelled:
+            return []
+        if self.model.record.get("surveyed") == given:
+            products = {*self.model.record["products"], *(crop.product for crop in selection.crops)}
+            survey = Survey(survey.feeder, selection.catalog.keep(lambda image: image.product in products), 0)
+        return from_leader(survey.guess(unlabelled, selection.crops))
+
+    def rivals(self, survey: Survey, selection: Selection, extras: Extras, given: str) -> Record:
         """Those of an earlier stage or attempt, if they were chosen for the same data in the same way."""
         if extras.rivals is None:
             return {}
         mined = self.recipe.negative_products == "similar"
-        asked = [describe(selection.catalog.images, selection.crops), extras.backbone, extras.rivals, mined]
+        asked = [given, extras.backbone, extras.rivals, mined]
         for earlier in (self.model.record, *self.attempts):
             if earlier.get("rivals_for") == asked:
                 return {"rivals": earlier["rivals"], "rivals_for": asked}
@@ -119,25 +127,3 @@ def start_head(feeder: Feeder, selection: Selection) -> None:
         inputs = list(map(feeder.method.Input, sample_of(images, FIRST_LOOK)))
         pooling.start_from(torch.cat([hidden.cpu() for _, hidden in feeder.lower(inputs)]))
         pooling.load_state_dict(from_leader({name: value.cpu() for name, value in pooling.state_dict().items()}))
-
-
-def workload(selection: Selection, unlabelled: int, recipe: Any, extras: Extras, stage: int) -> Workload:
-    """Before the survey has said which crops and products take part."""
-    catalog, crops = selection.catalog, len(selection.crops) + unlabelled
-    crops = min(crops, extras.most_images or crops)
-    photographed = sorted({catalog.number[crop.product] for crop in selection.crops})[:crops]
-    products, images, once = len(catalog.ids), len(catalog.images), 0
-    is_large = extras.rivals is not None and products - len(photographed) > extras.rivals
-    if is_large:
-        products = len(photographed) + (extras.rivals or 0)
-        images = int(catalog.counts[photographed].sum()) + (extras.rivals or 0)
-    if unlabelled or (is_large and crops and stage == 1):
-        once += max(0, len(surveyed(catalog).images) - images)
-    stand_ins = (
-        products if extras.rivals is None else min(len(photographed) if is_large and crops else products, STAND_INS)
-    )
-    once += recipe.copies * stand_ins
-    queries = max(crops / (1 - recipe.catalog_share), crops + stand_ins - len(photographed), extras.least_queries)
-    bank = min(crops, validation.BANK) if extras.correction == "on" else 0
-    validated = len(selection.val) + len(selection.gallery.images) + bank if selection.val else 0
-    return Workload(crops, products, images, validated, once, round(queries if crops else max(queries, 1024)))

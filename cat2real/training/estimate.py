@@ -9,6 +9,11 @@ import torch
 from cat2real.data.pictures import Picture
 from cat2real.model.embedding import Embedder
 from cat2real.model.processes import process_count
+from cat2real.training import validation
+from cat2real.training.budget import STAND_INS
+from cat2real.training.selection import Selection
+from cat2real.training.settings import Extras
+from cat2real.training.survey import surveyed
 
 LONG = 2 * 3600  # seconds
 READING = 2e-9  # seconds for a byte of the cache
@@ -31,6 +36,27 @@ class Costs(NamedTuple):
     backward: float
     room: float
     cold: float  # the share of the pictures that it does not hold yet
+
+
+def workload(selection: Selection, unlabelled: int, recipe: Any, extras: Extras, stage: int) -> Workload:
+    """Before the survey has said which crops and products take part."""
+    catalog, crops = selection.catalog, len(selection.crops) + unlabelled
+    crops = min(crops, extras.most_images or crops)
+    photographed = sorted({catalog.number[crop.product] for crop in selection.crops})[:crops]
+    products, images, once = len(catalog.ids), len(catalog.images), 0
+    is_large = extras.rivals is not None and products - len(photographed) > extras.rivals
+    if is_large:
+        products = len(photographed) + (extras.rivals or 0)
+        images = int(catalog.counts[photographed].sum()) + (extras.rivals or 0)
+    if stage == 1 and (unlabelled or (is_large and crops)):
+        once += max(0, len(surveyed(catalog).images) - images)
+    stand_ins = len(photographed) if is_large and crops else products
+    stand_ins = stand_ins if extras.rivals is None else min(stand_ins, STAND_INS)
+    once += recipe.copies * stand_ins
+    queries = max(crops / (1 - recipe.catalog_share), crops + stand_ins - len(photographed), extras.least_queries)
+    bank = min(crops, validation.BANK) if extras.correction == "on" else 0
+    validated = len(selection.val) + len(selection.gallery.images) + bank if selection.val else 0
+    return Workload(crops, products, images, validated, once, round(queries if crops else max(queries, 1024)))
 
 
 def measure_costs(embedder: Embedder, some: Sequence[Picture]) -> Costs:
@@ -63,9 +89,8 @@ def seconds_for(stage: int, recipe: Any, work: Workload, costs: Costs) -> float:
     fresh = 0 if recipe.copies else trained * max(recipe.augment, recipe.augment_crops)
     missed = (trained - fresh + embedded) * max(0, 1 - costs.room / distinct)
     frozen = (work.once + min(distinct, costs.room)) * costs.cold + fresh + missed
-    return (
-        frozen * costs.frozen + (trained + embedded) * costs.forward + trained * costs.backward / 2
-    ) / process_count()
+    upper = (trained + embedded) * costs.forward + trained * costs.backward / 2
+    return (frozen * costs.frozen + upper) / process_count()
 
 
 def forecast(stage: int, seconds: float, recipe: Any) -> str:

@@ -13,7 +13,7 @@ from cat2real.training.similarities import Tie
 
 def identify(stage: int, settings: Record, code: str, encoder: Encoder, selection: Selection) -> Record:
     """A run is its settings, its code, its starting model, and its data's content."""
-    catalog, crops, _, val, gallery, _ = selection
+    catalog, crops, _, val, gallery = selection
     model = [encoder.fingerprint(), encoder.backbone.architecture(), sorted(encoder.trainable())]
     data = [describe(catalog.images, crops, gallery.images, val), catalog.categories]
     return {"run": fingerprint([], [stage, settings, code, model, data]), "settings": settings, "code": code}

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from cat2real.data.catalog import Catalog
-from cat2real.data.loading import Data, inspect
-from cat2real.data.pictures import Picture, list_problems
+from cat2real.data.loading import Data
+from cat2real.data.pictures import Picture
 from cat2real.errors import UserError
 from cat2real.feedback import note
 from cat2real.model.checkpoints import Model
@@ -23,13 +23,10 @@ class Selection(NamedTuple):
     skipped: list[Picture]  # training crops that have a problem
     val: list[Picture]
     gallery: Catalog  # what the validation crops are searched against
-    guessed: Sequence[Picture] = ()  # those of the crops whose labels are the model's own
 
 
 def select(data: Data, excluded: set[str], model: Model, unlabelled: Sequence[Picture] = ()) -> Selection:
-    """New `unlabelled` crops take the place of those that the model's checkpoint has guessed at."""
-    guessed = [] if unlabelled else guessed_earlier(model, data, excluded)
-    train = [crop for crop in data.crops["train"] if crop.product not in excluded] + guessed
+    train = [crop for crop in data.crops["train"] if crop.product not in excluded]
     skipped = [crop for crop in train if crop.problem]
     check_losses("training crops", len(skipped), len(train))
     check_losses("catalog images", len(data.lost), len(data.lost) + len(data.catalog.images))
@@ -50,17 +47,7 @@ def select(data: Data, excluded: set[str], model: Model, unlabelled: Sequence[Pi
         )
         val = [crop for crop in val if crop not in copied]
     crops = [crop for crop in train if not crop.problem]
-    gallery = gallery_for(val, data.catalog, barred)
-    return Selection(catalog, crops, skipped, val, gallery, [crop for crop in guessed if not crop.problem])
-
-
-def guessed_earlier(model: Model, data: Data, excluded: set[str]) -> list[Picture]:
-    """Those of products that are still there. A label from the user overrules a guess."""
-    remembered = [Picture(path, box, product, -1) for path, box, product in model.record.get("guessed", [])]
-    products = data.catalog.number.keys() - excluded
-    guessed = inspect([crop for crop in remembered if crop.product in products])
-    list_problems(guessed)
-    return without_labelled(guessed, data.crops["train"])
+    return Selection(catalog, crops, skipped, val, gallery_for(val, data.catalog, barred))
 
 
 def without_labelled(crops: Sequence[Picture], labelled: Sequence[Picture]) -> list[Picture]:

@@ -1,13 +1,15 @@
 """One look at the whole catalog before training: it labels the unlabelled crops, and finds the rivals.
 
-A checkpoint remembers what was found, so the later stages need not look again.
+A checkpoint remembers which products took part, so the later stages look only at those.
 """
 
 from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
+import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from cat2real.data.catalog import Catalog
 from cat2real.data.pictures import Picture
@@ -21,6 +23,7 @@ from cat2real.training.selection import Selection, sample_of
 ALL_VIEWS = 10_000  # images; of a larger catalog, only the primary ones are looked at
 ASKED = 4096  # labelled crops that take part
 FEWEST = 20  # unlabelled crops; fewer cannot vote
+UNTRAINED = 0.65
 
 
 def surveyed(catalog: Catalog) -> Catalog:
@@ -41,19 +44,25 @@ class Survey:
             return self.feeder.embed(self.catalog.images, "looking at the catalog")
 
     def guess(self, unlabelled: Sequence[Picture], labelled: Sequence[Picture]) -> list[Picture]:
-        """Those that get a label, with it."""
+        """The unlabelled crops, with a product where it is confident of one."""
         if len(unlabelled) < FEWEST:
             raise UserError(
                 f"--unlabelled needs {FEWEST} crops, and has {len(unlabelled)}: for shelves, give --detector"
             )
         crops = [*unlabelled, *sample_of(labelled, ASKED)]
         vectors = self.feeder.embed(crops, "looking at the crops")
-        labels = guess_labels(vectors, self.catalog.labels(crops), self.images, self.catalog.owner)
+        vectors, images = map(self.top_heavy, (vectors, self.images))
+        labels = guess_labels(vectors, self.catalog.labels(crops), images, self.catalog.owner)
         pairs = zip(unlabelled, labels[: len(unlabelled)], strict=True)
-        guessed = [crop._replace(product=self.catalog.ids[label]) for crop, label in pairs if label >= 0]
-        products = {crop.product for crop in guessed}
-        note(f"{len(guessed)} of {len(unlabelled)} unlabelled crops are confidently named, as {len(products)} products")
+        guessed = [crop._replace(product=self.catalog.ids[label]) if label >= 0 else crop for crop, label in pairs]
+        named = [crop.product for crop in guessed if crop.product]
+        note(f"{len(named)} of {len(guessed)} unlabelled crops are confidently named, as {len(set(named))} products")
         return guessed
+
+    def top_heavy(self, vectors: Tensor) -> Tensor:
+        """The further heads may not have trained yet, so they get less of a say than the first."""
+        first = self.feeder.embedder.encoder.pooling.parts(vectors[:1])[0].shape[1]
+        return normalize(torch.cat([vectors[:, :first], UNTRAINED * vectors[:, first:]], dim=1))
 
     def rivals(self, crops: Sequence[Picture], count: int, mined: bool) -> list[str]:
         """`count` of the products that have no crops: those that the crops are taken for, or else any."""

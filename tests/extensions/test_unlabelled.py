@@ -67,16 +67,16 @@ def test_the_stages_learn_from_unlabelled_crops(models, tmp_path, capsys):
     flags += ["--least-queries", 0, "--base-rate", 1e-3, "--unlabelled", tmp_path / "crops"]
     call("stage1", *flags)
     guessed = [
-        (int(path.rpartition("/")[2][:-4]) % 13, p) for path, _, p in read_record(tmp_path / "enc1.pt")["guessed"]
+        (int(path.rpartition("/")[2][:-4]) % 13, p)
+        for path, _, p in read_record(tmp_path / "enc1.pt")["unlabelled"]
+        if p
     ]
     assert len(guessed) > 100 and all(product == f"p{true}" for true, product in guessed if true < 12)
     call("stage1", *flags)
     call("stage2", "--ckpt", tmp_path / "enc1.pt")
     call("stage3", "--ckpt", tmp_path / "enc2.pt")
     messages = capsys.readouterr().err
-    assert (
-        "already this run's result" in messages and "stale" not in messages and f"3: {len(guessed)} crops" in messages
-    )
+    assert "already this run's result" in messages and messages.count("of 182 unlabelled crops are confidently") == 4
     call("evaluate", "--ckpt", tmp_path / "enc3.pt", "--json", tmp_path / "e.json")
     assert json.loads((tmp_path / "e.json").read_text())["top1"] > 95 and "words" in read_record(tmp_path / "enc3.pt")
 
@@ -89,7 +89,7 @@ def test_shelves_need_a_detector(models, data, detector, tmp_path):
     with pytest.raises(UserError, match="has 4: for shelves, give --detector"):
         start(1, *flags)
     torch.save(torch.load(detector) | {"confidence": 0.01}, tmp_path / "eager.pt")
-    guessed = start(1, *flags, "--detector", tmp_path / "eager.pt").files.selection.guessed
+    guessed = start(1, *flags, "--detector", tmp_path / "eager.pt").files.selection.crops[36:]
     assert guessed and all(crop.box and "shelves" in crop.path for crop in guessed)
 
 

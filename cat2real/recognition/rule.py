@@ -70,9 +70,12 @@ def fit_rule(
     confidence = features @ direction
     order = np.argsort(-confidence, kind="stable")
     answered, correct = weight[order].cumsum(), (weight * right)[order].cumsum()
-    # The errors seen are a sample: charge for their spread too, and at least one more, so that luck supports nothing.
-    spread_of_errors = standard_errors((weight * ~right)[order], cases[order, 3])
-    supported = correct / (answered + np.maximum(CAUTION * spread_of_errors, 1))
+    # The errors seen are a sample, so charge for their spread too. A missing product that looks like an indexed one
+    # passes with all its crops, and the sample may hold none such: allow for one.
+    one_more = shares[2] * len(present) / max(1, len({case.group for case in strangers}))
+    doubt = np.hypot(standard_errors((weight * ~right)[order], cases[order, 3]), one_more)
+    supported = correct / (answered + CAUTION * doubt)
+    supported = np.minimum(supported, answered / (answered + 1))  # a few right answers can be luck
     supported[:-1][np.diff(confidence[order]) == 0] = 0  # no threshold falls between equals
     if supported.max() < precision:
         raise UserError(

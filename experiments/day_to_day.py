@@ -69,7 +69,7 @@ def main() -> None:
             print(f"predict and evaluate agree on {same} of {len(test)} photos\n")
     print(table(["index, calibrated for 0.95", "precision", "coverage"], rows), end="\n\n", flush=True)
 
-    photos = defaultdict(list)
+    photos: dict[str, Rows] = defaultdict(list)
     for row in queries:
         photos[row["product_id"]] += [row] * (row["split"] == "train")
     crops, rows = [crop for row in catalog[::2] for crop in photos[row["product_id"]][:5]], []

@@ -21,5 +21,13 @@ def fit_store_look(photos: Tensor, labels: np.ndarray, packshots: Tensor, owner:
     starts, stops = np.searchsorted(owner, products), np.searchsorted(owner, products, "right")
     own = torch.stack([packshots[start:stop].mean(dim=0) for start, stop in zip(starts, stops, strict=True)])
     studio = packshots.mean(dim=0)
-    store = studio + (centres - own).sum(dim=0) / (len(products) + PRIOR)
+    store = studio + believed(centres - own)
     return Correction(torch.stack([store, studio]), whitening_for(deviations, SHRINKAGE), photos[:1], torch.tensor(0.0))
+
+
+def believed(ways: Tensor) -> Tensor:
+    """What the ways from packshots to photos have in common. New packaging differs for each product."""
+    common, count = ways.mean(dim=0), len(ways)
+    by_chance = (ways - common).square().sum() / max(1, count * (count - 1))
+    agreement = (1 - by_chance / (common.square().sum() + 1e-12)).clamp(min=0)
+    return common * agreement * count / (count + PRIOR)

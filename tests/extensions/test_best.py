@@ -162,6 +162,8 @@ def test_the_stores_look_is_what_photos_add_to_their_own_packshots():
     packshots, look = torch.eye(6)[:5], 3 * torch.eye(6)[5]
     fix = fit_store_look(packshots[[1, 1, 3]] + look, np.array([1, 1, 3]), packshots, np.arange(5))
     torch.testing.assert_close(fix.means, packshots.mean(dim=0) + torch.stack([look * 2 / (2 + 2), 0 * look]))
+    unrelated = fit_store_look(packshots[[1, 3]] + torch.eye(6)[[0, 5]], np.array([1, 3]), packshots, np.arange(5))
+    torch.testing.assert_close(*unrelated.means)
 
 
 def test_every_labelled_photo_gets_its_answer_and_other_products_lose_nothing(models, tmp_path):

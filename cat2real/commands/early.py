@@ -14,13 +14,10 @@ from cat2real.commands.evaluate_flags import read_evaluate_flags
 from cat2real.commands.flags import Flags, reading_of
 from cat2real.commands.stage_flags import read_stage_flags
 from cat2real.data.catalog import data_folder, find_catalog, list_catalog
-from cat2real.data.crops import read_crops
-from cat2real.data.folders import listing
+from cat2real.data.crops import find_crop_table, read_crops
 from cat2real.data.reading import Reading
 from cat2real.model.peek import plain_values
 from cat2real.recognition.index_file import data_of, facts_of
-
-SMALL = 2_000_000  # bytes. The tables are read again later, so larger ones would cost more than they can save
 
 
 def check_stage(stage: int, doc: str | None, script: str) -> None:
@@ -56,18 +53,12 @@ def check_data(flags: Flags, catalog: bool = True, crops: bool = True) -> None:
 
 
 def check_tables(data: Path, reading: Reading, catalog: bool, crops: bool) -> None:
-    tables = [path for path in listing(data_folder(data)) if path.stem.casefold() in ("catalog", "queries")]
-    source = find_catalog(data)
-    if all(map(is_small, [*tables, *filter(None, [source])])):
-        with quietly():
-            known = list_catalog(data, reading).ids if catalog else []
-            if crops:
-                read_crops(data, known, reading)
-
-
-def is_small(path: Path) -> bool:
-    """A folder can hold any number of images."""
-    return path.is_file() and path.stat().st_size < SMALL
+    """They are read again later. So folders of images, which can take minutes to list, are left until then."""
+    is_folder = (source := find_catalog(data)) and source.is_dir()
+    with quietly():
+        known = list_catalog(data, reading).ids if catalog and not is_folder else []
+        if crops and find_crop_table(data_folder(data)):
+            read_crops(data, known, reading)
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """The mistakes in a command line of recognize.py, and in its tables, that can be found without torch."""
 
-from cat2real.commands.early import check_data, is_small, quietly
+from cat2real.commands.early import check_data, quietly
 from cat2real.commands.flags import Flags, check_files
 from cat2real.commands.inputs import check_paths, named_boxes, reading_of_inputs
 from cat2real.data.overwriting import COUNTS, DETECTIONS, DETECTOR, FIGURES, PREDICTIONS, REPORT, check_outputs
@@ -33,7 +33,7 @@ def check_predict(flags: Flags) -> None:
     check_outputs(outputs, [flags.index, flags.boxes, flags.only, flags.detector, *flags.paths])
     if not flags.boxes:
         check_paths(flags.paths)
-    elif is_small(flags.boxes):
+    elif not flags.boxes.is_dir():
         with quietly():
             named_boxes(flags.boxes, flags.paths, reading_of_inputs(flags))
 

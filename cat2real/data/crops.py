@@ -35,7 +35,7 @@ class Crop(NamedTuple):
 
 def read_crops(data: Path, known: Sequence[str], reading: Reading = PLAINLY) -> list[Crop]:
     root = data_folder(data)
-    if not (source := find_file(root, "queries", (*TABLES, ".json")) or find_annotation_folder(root)):
+    if not (source := find_crop_table(root) or find_annotation_folder(root)):
         return read_split_folders(root)
     crops = []
     for picture, _, values, _ in read_boxes(source, root, reading, labelled=True):
@@ -45,6 +45,10 @@ def read_crops(data: Path, known: Sequence[str], reading: Reading = PLAINLY) -> 
         crops.append(Crop(picture, SPLITS.get(values.get("split", "").casefold(), ""), group))
     refuse_altered_ids(((crop.picture.line, crop.picture.product) for crop in crops), known, source)
     return crops
+
+
+def find_crop_table(root: Path) -> Path | None:
+    return find_file(root, "queries", (*TABLES, ".json"))
 
 
 def find_annotation_folder(root: Path) -> Path | None:

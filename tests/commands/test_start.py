@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from kit import ROOT, edit_csv, shell
+from kit import ROOT, edit_csv, shell, write_csv
 
 from cat2real.model.peek import plain_values
 
@@ -39,6 +39,18 @@ def test_mistakes(trained, data, tmp_path, line, cause):
     places = {"DATA": data, "CKPT": trained / "enc2.pt", "OUT": tmp_path / "out"}
     result = without_torch(*(places.get(word, word) for word in line.split()))
     assert result.returncode and cause in result.stderr and "Traceback" not in result.stderr
+
+
+def test_a_mistake_at_the_end_of_a_large_catalog(tmp_path):
+    rows = [[f"p{i}", f"packshots/of/the/whole/range/p{i}-front.jpg"] for i in range(45_000)]
+    write_csv(tmp_path / "catalog.csv", [["product_id", "image"], *rows, ["", "a.jpg"]])
+    assert "row 45002: product_id is empty" in without_torch("stage1", "--data", tmp_path).stderr
+
+
+def test_a_mistake_in_a_table_beside_a_folder_of_packshots(tmp_path):
+    (tmp_path / "catalog/p0").mkdir(parents=True)
+    write_csv(tmp_path / "queries.csv", [["image", "product_id", "split"], ["a.jpg", "p0", "tset"]])
+    assert "split is 'tset'" in without_torch("stage1", "--data", tmp_path).stderr
 
 
 def test_a_checkpoints_plain_values_are_read_without_its_tensors(trained):

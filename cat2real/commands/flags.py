@@ -7,6 +7,7 @@ from typing import Any
 
 from cat2real.data.reading import Reading
 from cat2real.errors import UserError
+from cat2real.recognition.index_file import no_such_index
 
 Flags = argparse.Namespace
 
@@ -38,8 +39,7 @@ def encoding(name: str) -> str:
 def check_files(**files: Path | None) -> None:
     for kind, path in files.items():
         if path and not path.is_file():
-            fix = "; make it with `recognize.py index`" if kind == "index" else ""
-            raise UserError(f"{path}: there is no such {kind}{fix}")
+            raise no_such_index(path) if kind == "index" else UserError(f"{path}: there is no such {kind}")
 
 
 def add_reading_flags(parser: argparse.ArgumentParser) -> None:

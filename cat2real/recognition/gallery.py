@@ -14,7 +14,16 @@ from cat2real.extensions.prototypes import among_packshots, class_means, strictn
 from cat2real.extensions.store_look import fit_store_look
 from cat2real.model.encoder import AsItIs
 from cat2real.model.search import search
-from cat2real.recognition.index_file import LABELLED, PACKSHOT, PROTOTYPE_PHOTO, REVIEWED, Entry, Facts, photographed
+from cat2real.recognition.index_file import (
+    LABELLED,
+    PACKSHOT,
+    PROTOTYPE_PHOTO,
+    REVIEWED,
+    Entry,
+    Facts,
+    keeps_old_answers,
+    photographed,
+)
 
 
 class Match(NamedTuple):
@@ -39,7 +48,7 @@ class Gallery:
 
     def __init__(self, entries: list[Entry], vectors: np.ndarray, facts: Facts, device: torch.device) -> None:
         self.root, self.stored, self.device = facts["root"], entries, device
-        self.tells_sizes = "corrected" in facts  # an index that does not say keeps the statuses that it has given
+        self.tells_sizes = not keeps_old_answers(facts)
         self.names = {entry.product: entry.name for entry in entries}
         self.primaries = {entry.product: entry for entry in reversed(entries)}
         number = {product: i for i, product in enumerate(self.names)}

@@ -16,7 +16,7 @@ from cat2real.errors import UserError
 
 APPLICATION_ID, VERSION = 0x43325249, 3  # an index with no single crops is written as version 1
 PACKSHOT, PROTOTYPE_PHOTO, REVIEWED, LABELLED = range(4)  # the last two are single crops
-FEWEST_PRODUCTS = 10  # the mean of a smaller catalog says little about the look of a studio
+SMALLEST_STUDIO = 10  # products; the mean of a smaller catalog says little about the look of a studio
 Facts = dict[str, Any]
 SCHEMA = f"""
 PRAGMA page_size = 16384;
@@ -51,13 +51,17 @@ class Entry(NamedTuple):
         return Picture(os.path.join(root, self.path), box, self.product)
 
 
+def no_such_index(path: Path) -> UserError:
+    return UserError(f"{path}: there is no such index; make it with `recognize.py index`")
+
+
 @contextmanager
 def connect(path: Path, create: bool = False) -> Iterator[sqlite3.Connection]:
     """Readers and a writer wait for each other, so nobody sees half of a transaction."""
     if create:
         path.parent.mkdir(parents=True, exist_ok=True)
     elif not path.is_file():
-        raise UserError(f"{path}: there is no such index; make it with `recognize.py index`")
+        raise no_such_index(path)
     try:
         is_new = not path.exists() or not path.stat().st_size
         with closing(sqlite3.connect(path, timeout=600, isolation_level=None)) as db:
@@ -135,12 +139,14 @@ def data_of(facts: Facts) -> Path:
     return Path(facts.get("data") or facts["root"])
 
 
-def photographed(entries: list[Entry], facts: Facts) -> int:
-    """How many products have single crops that tell the look of the store.
+def keeps_old_answers(facts: Facts) -> bool:
+    """An index last synced by a release before 0.4.0 gives that release's scores and statuses, until its next sync."""
+    return "corrected" not in facts
 
-    An index that does not say whether its model is corrected keeps the scores that it has always given.
-    """
-    if "corrected" not in facts or len({entry.product for entry in entries}) < FEWEST_PRODUCTS:
+
+def photographed(entries: list[Entry], facts: Facts) -> int:
+    """How many products have single crops that tell the look of the store."""
+    if keeps_old_answers(facts) or len({entry.product for entry in entries}) < SMALLEST_STUDIO:
         return 0
     return len({entry.product for entry in entries if entry.kind >= REVIEWED})
 

@@ -23,6 +23,7 @@ from cat2real.recognition.index_file import (
     Entry,
     Facts,
     connect,
+    keeps_old_answers,
     read_entries,
     read_facts,
     transaction,
@@ -83,7 +84,7 @@ def sync(
         with transaction(db):
             if read_facts(db).get("syncs") != facts.get("syncs"):
                 raise sqlite3.IntegrityError
-            if new != old or is_new_model or "corrected" not in facts:
+            if new != old or is_new_model or keeps_old_answers(facts):
                 write_entries(db, new, stored)
             db.execute("DELETE FROM vectors WHERE id IN (SELECT id FROM vectors EXCEPT SELECT vector FROM images)")
             (width,) = db.execute("SELECT length(vector) / 4 FROM vectors LIMIT 1").fetchone()

@@ -47,7 +47,7 @@ def main() -> None:
                 optimizer.step()
             trainer.end_epoch(quarter)  # validates, and keeps the best weights
     files.write_checkpoint(trainer.finish(4))
-    evaluate.main(["--ckpt", str(files.checkpoint), "--brief"])
+    evaluate.main(["--ckpt", str(files.output.checkpoint), "--brief"])
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -29,16 +29,12 @@ from cat2real.model.halves import frozen_blocks
 from cat2real.model.processes import process_group
 from cat2real.training import edits
 from cat2real.training.assembly import Assembly, Machine
-from cat2real.training.budget import share_for
-from cat2real.training.earlier import Earlier, attempts_in
+from cat2real.training.earlier import Earlier, Output
 from cat2real.training.files import StageFiles
 from cat2real.training.identity import identify, tie_to
-from cat2real.training.log import Log
 from cat2real.training.selection import Selection, other_categories, select
 from cat2real.training.settings import DEFAULT_BACKBONE, PRESETS, resolve
-from cat2real.training.steps import Step
-from cat2real.training.trainer import Outcome, Trainer
-from cat2real.training.validation import Validation
+from cat2real.training.trainer import Outcome, Trainer, trainer_for
 
 
 @contextmanager
@@ -72,28 +68,26 @@ def prepare(
 ) -> tuple[Any, Any, Trainer, StageFiles]:
     """The dataset and the recipe, as common.py has them; what runs its loop; and the stage's files."""
     recipe, extras = resolve(method.Recipe, vars(flags), flags.preset, model.record.get("settings", {}))
+    output = Output(flags.out, flags.stage, flags.overwrite, flags.save_every)
+    code = edits.method_fingerprint(vars(method), script)
+    output.check_settings(asdict(recipe) | asdict(extras), code)
+
     unlabelled = read_unlabelled(flags, model.record)
     selection, about_data = read_data(flags, model, extras.categories, recipe.seed, unlabelled)
     machine = Machine(flags.cache_gb, flags.workers, flags.arithmetic or model.arithmetic)
-    assembly = Assembly(flags.stage, model, method, recipe, machine, attempts_in(flags.out, flags.stage))
-    feeder, selection, data, extras, found = assembly.assemble(selection, unlabelled, extras)
+    assembled = Assembly(model, method, recipe, machine, output).assemble(selection, unlabelled, extras)
+    feeder, selection, data, extras, found = assembled
     encoder, val = feeder.embedder.encoder, selection.val
     note(f"stage {flags.stage}: {len(data.crops)} crops, {len(data.ids)} products, {len(val)} validation crops")
 
-    settings, code = asdict(recipe) | asdict(extras), edits.method_fingerprint(vars(method), script)
-    identity = identify(flags.stage, settings, code, encoder, selection)
-    earlier = Earlier(flags.out, flags.stage, identity | found, flags.overwrite, flags.save_every)
-    recipe = replace(recipe, catalog_share=share_for(len(data.crops), recipe.catalog_share, extras.least_queries))
-    crowding = extras.crowding if extras.correction == "on" else None
-    validation = Validation(feeder, data, val, selection.gallery, crowding) if val else None
-    step, log = Step(feeder, data, extras, flags.plain), Log(flags.stage, flags.out / f"log{flags.stage}.jsonl")
-    trainer = Trainer(step, method.make_optimizer(encoder, recipe), log, validation, earlier, recipe)
+    identity = identify(flags.stage, asdict(recipe) | asdict(extras), code, encoder, selection) | found
+    trainer = trainer_for(assembled, recipe, Earlier(output, identity), flags.plain)
 
-    record = identity | about_data | found | {"stage": flags.stage, "frozen_blocks": frozen_blocks(encoder)}
+    record = identity | about_data | {"stage": flags.stage, "frozen_blocks": frozen_blocks(encoder)}
     record["arithmetic"] = remembered(machine.arithmetic)
     tie = partial(tie_to, encoder, selection, method, recipe)
     source = flags.ckpt and flags.ckpt.parent
-    return data, recipe, trainer, StageFiles(flags.stage, flags.out, source, selection, record, model.record, tie)
+    return data, trainer.recipe, trainer, StageFiles(output, source, selection, record, model.record, tie)
 
 
 def read_data(
@@ -114,4 +108,4 @@ def read_data(
 
 def announce(files: StageFiles, outcome: Outcome) -> None:
     if outcome.is_new and is_leader():
-        print(": ".join(filter(None, [str(files.checkpoint), outcome.summary])))
+        print(": ".join(filter(None, [str(files.output.checkpoint), outcome.summary])))

@@ -20,7 +20,8 @@ from cat2real.model.files import Record
 from cat2real.model.halves import frozen_blocks, where_it_trains
 from cat2real.model.processes import from_leader
 from cat2real.training.budget import STAND_INS, some_stand_ins, within_budget
-from cat2real.training.estimate import forecast, measure_costs, seconds_for, workload
+from cat2real.training.earlier import Output
+from cat2real.training.estimate import Workload, forecast, measure_costs, seconds_for, workload
 from cat2real.training.feeder import Feeder
 from cat2real.training.parts import head_for, trainable_encoder
 from cat2real.training.selection import Selection, describe, sample_of, without_labelled
@@ -48,12 +49,11 @@ class Assembled(NamedTuple):
 
 
 class Assembly(NamedTuple):
-    stage: int
     model: Model
     method: ModuleType
     recipe: Any
     machine: Machine
-    attempts: Sequence[Record]  # what this stage has left in the output folder
+    output: Output
 
     def assemble(self, selection: Selection, unlabelled: Sequence[Picture], extras: Extras) -> Assembled:
         unlabelled = without_labelled(unlabelled, selection.crops)
@@ -62,13 +62,9 @@ class Assembly(NamedTuple):
         if head == "words" and self.recipe.train_blocks != 0:
             raise UserError("--head words reads only frozen blocks: pass --train-blocks 0")
         feeder = self.feeder_for(replace(extras, head=head))
-        work = workload(selection, len(unlabelled), self.recipe, extras, self.stage)
+        work = workload(selection, len(unlabelled), self.recipe, extras, self.output.stage)
         note(f"running on {describe_running(feeder.embedder.encoder.backbone)}")
-        costs = measure_costs(
-            feeder.embedder, sample_of([*selection.catalog.images, *selection.crops, *unlabelled], 16)
-        )
-        seconds = seconds_for(self.stage, self.recipe, work, costs)
-        note(forecast(self.stage, seconds, self.recipe))
+        self.say_how_long(feeder, work, [*selection.catalog.images, *selection.crops, *unlabelled])
         start_head(feeder, selection)
 
         given = describe(selection.catalog.images, selection.crops, unlabelled)
@@ -96,6 +92,12 @@ class Assembly(NamedTuple):
         embedder = Embedder(encoder, halves, self.machine.cache_gb, self.machine.workers)
         return Feeder(embedder, self.method, self.recipe.copies > 0, scenes=extras.catalog_queries == "scenes")
 
+    def say_how_long(self, feeder: Feeder, work: Workload, pictures: Sequence[Picture]) -> None:
+        """Unless a result is there already, and so nothing will be trained."""
+        if self.output.overwrite or not self.output.checkpoint.exists():
+            stage, costs = self.output.stage, measure_costs(feeder.embedder, sample_of(pictures, 16))
+            note(forecast(stage, seconds_for(stage, self.recipe, work, costs), self.recipe))
+
     def guess(self, survey: Survey, selection: Selection, unlabelled: Sequence[Picture], given: str) -> list[Picture]:
         """Every stage guesses anew, with better weights. On the same data, it is among the products trained on."""
         if not unlabelled:
@@ -111,7 +113,7 @@ class Assembly(NamedTuple):
             return {}
         mined = self.recipe.negative_products == "similar"
         asked = [given, extras.backbone, extras.rivals, mined]
-        for earlier in (self.model.record, *self.attempts):
+        for earlier in (self.model.record, *self.output.attempts().values()):
             if earlier.get("rivals_for") == asked:
                 return {"rivals": earlier["rivals"], "rivals_for": asked}
         rivals = from_leader(survey.rivals(selection.crops, extras.rivals, mined))

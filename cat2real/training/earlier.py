@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from cat2real.errors import UserError
 from cat2real.feedback import is_leader
@@ -13,41 +14,68 @@ from cat2real.model.peek import plain_values
 RESUME_VERSION = 3
 
 
-def attempts_in(out: Path, stage: int) -> list[Record]:
-    """The plain values of the stage's unfinished state and of its result, whichever run they are from."""
-    return [record for name in ("resume", "enc") if (record := plain_values(out / f"{name}{stage}.pt"))]
+class Output(NamedTuple):
+    """Where a stage writes, as its flags have it."""
+
+    folder: Path
+    stage: int
+    overwrite: bool
+    save_every: float
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.folder / f"enc{self.stage}.pt"
+
+    @property
+    def resume_file(self) -> Path:
+        return self.folder / f"resume{self.stage}.pt"
+
+    def attempts(self) -> dict[Path, Record]:
+        """The plain values of the stage's result and of its unfinished state, whichever run they are from."""
+        return {path: record for path in (self.checkpoint, self.resume_file) if (record := plain_values(path))}
+
+    def check_settings(self, settings: Record, code: str) -> None:
+        """What can be told before the survey, which takes long and may choose another head."""
+        settled = {name: value for name, value in settings.items() if name != "head"}
+        for path, other in self.attempts().items():
+            if "settings" in other and (changes := differences(other, settled, code)):
+                self.refuse(f"{path} is from a different run, with {changes}")
+
+    def refuse(self, reason: str) -> None:
+        """Another run's file stops us, unless it is to be replaced."""
+        if not self.overwrite:
+            raise UserError(f"{reason}. Choose another --out, or pass --overwrite")
+
+
+def differences(other: Record, settings: Record, code: str) -> str:
+    old = other.get("settings", {})
+    changed = [name for name, value in settings.items() if old.get(name, value) != value]
+    flags = [f"--{name.replace('_', '-')} {old[name]}" for name in changed]
+    return ", ".join(flags + (["other code for the method"] if other.get("code") != code else []))
 
 
 class Earlier:
     """`identity` has the run's fingerprint under `run`, and its `settings` and `code` to say how another differs."""
 
-    def __init__(self, out: Path, stage: int, identity: Record, overwrite: bool, save_every: float) -> None:
-        self.checkpoint, self.resume_file = out / f"enc{stage}.pt", out / f"resume{stage}.pt"
-        self.identity, self.overwrite, self.save_every = identity, overwrite, save_every
-        self.is_finished = not overwrite and self.own(self.checkpoint, read_record) is not None
-        self.state = self.own(self.resume_file, partial(read_file, kind="resume file", newest=RESUME_VERSION))
+    def __init__(self, output: Output, identity: Record) -> None:
+        self.output, self.identity = output, identity
+        self.is_finished = not output.overwrite and self.own(output.checkpoint, read_record) is not None
+        self.state = self.own(output.resume_file, partial(read_file, kind="resume file", newest=RESUME_VERSION))
 
     def own(self, path: Path, read: Callable[[Path], Record]) -> Record | None:
-        """What this same run left at `path`. Another run's file stops us, unless it is to be replaced."""
+        """What this same run left at `path`."""
         if not path.exists():
             return None
         try:
             if (content := read(path)).get("run") == self.identity["run"]:
                 return content
-            reason = f"{path} is from a different run, with {self.difference(content)}"
+            changes = differences(content, self.identity["settings"], self.identity["code"])
+            reason = f"{path} is from a different run, with {changes or 'other data or starting weights'}"
         except UserError as error:
             reason = str(error)
-        if not self.overwrite:
-            raise UserError(f"{reason}. Choose another --out, or pass --overwrite")
+        self.output.refuse(reason)
         return None
-
-    def difference(self, other: Record) -> str:
-        old = other.get("settings", {})
-        changed = [name for name, value in self.identity["settings"].items() if old.get(name, value) != value]
-        flags = [f"--{name.replace('_', '-')} {old[name]}" for name in changed]
-        code = ["other code for the method"] if other.get("code") != self.identity["code"] else []
-        return ", ".join(flags + code) or "other data or starting weights"
 
     def save_state(self, state: Record) -> None:
         if is_leader():
-            save_file(self.resume_file, "resume file", RESUME_VERSION, self.identity | state)
+            save_file(self.output.resume_file, "resume file", RESUME_VERSION, self.identity | state)

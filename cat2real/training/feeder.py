@@ -1,7 +1,7 @@
 """From common.py's inputs to vectors, by way of the loader threads and the cache."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from types import ModuleType
@@ -43,7 +43,8 @@ class Feeder:
     def request(self, item: Any) -> Request:
         request = self.embedder.request(item.picture)
         if item.seed:
-            request = Request(partial(self.augmented, item), self.fixed_copies, item if self.fixed_copies else None)
+            load = partial(self.augmented, item, self.for_stand_ins if item.stand_in else None)
+            request = Request(load, self.fixed_copies, item if self.fixed_copies else None)
         started = next((loading[item] for loading in self.ahead if item in loading), None)
         return request._replace(load=started.result) if started else request
 
@@ -53,8 +54,7 @@ class Feeder:
         missing = {item: request for item, request in requests.items() if request.name not in self.embedder.keys}
         self.ahead.append({item: self.loaders.submit(request.load) for item, request in missing.items()})
 
-    def augmented(self, item: Any) -> Image.Image:
-        how = self.for_stand_ins if item.stand_in else None
+    def augmented(self, item: Any, how: Callable[..., Image.Image] | None) -> Image.Image:
         return self.method.augmented(self.embedder.load(item.picture, again=True), item, how)
 
     def embed(self, pictures: Sequence[Any], label: str | None = "embedding") -> Tensor:
@@ -67,9 +67,5 @@ class Feeder:
     def embed_scenes(self, packshots: Sequence[Picture], seeds: Iterable[int]) -> Tensor:
         """Whatever the recipe does to its own catalog queries."""
         inputs = [self.method.Input(picture, int(seed), True) for picture, seed in zip(packshots, seeds, strict=True)]
-        staging = (
-            self
-            if self.for_stand_ins
-            else Feeder(Embedder(self.embedder.encoder, self.embedder.halves), self.method, True, True)
-        )
-        return staging.encode(inputs).cpu()
+        requests = (Request(partial(self.augmented, item, store_scene), name=("scene", item)) for item in inputs)
+        return torch.cat([self.upper(hidden).cpu() for hidden, _ in self.embedder.lower(requests)])

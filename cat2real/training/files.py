@@ -15,6 +15,7 @@ from cat2real.feedback import is_leader, note
 from cat2real.model.checkpoints import save_checkpoint
 from cat2real.model.files import Record
 from cat2real.model.processes import gather
+from cat2real.training.earlier import Output
 from cat2real.training.selection import Selection
 from cat2real.training.similarities import Arrays, Tie, read_matrices, write_matrices
 from cat2real.training.trainer import Outcome
@@ -23,22 +24,17 @@ Dropped = Sequence[tuple[Picture, float]]
 
 
 class StageFiles(NamedTuple):
-    stage: int
-    out: Path
+    output: Output
     source: Path | None  # the folder of the checkpoint that the stage starts from
     selection: Selection
     record: Record  # what the checkpoint will say about this run
     parent: Record  # and what the one that it starts from says
     tie: Callable[[], Tie]  # for the weights as they are at that moment
 
-    @property
-    def checkpoint(self) -> Path:
-        return self.out / f"enc{self.stage}.pt"
-
     def read_similarities(self, if_stale: Callable[[], Arrays]) -> Arrays:
         """Those of the checkpoint that the stage starts from."""
-        stage, tie = self.parent["stage"], self.tie()
-        found = read_matrices(self.source or self.out, stage, tie) or read_matrices(self.out, stage, tie)
+        stage, tie, out = self.parent["stage"], self.tie(), self.output.folder
+        found = read_matrices(self.source or out, stage, tie) or read_matrices(out, stage, tie)
         if all(gather(bool(found))) and found:
             return found
         note(
@@ -48,13 +44,14 @@ class StageFiles(NamedTuple):
 
     def write_similarities(self, measure: Callable[[], Arrays]) -> None:
         """Those of the weights that the stage has ended with."""
-        if not all(gather(bool(read_matrices(self.out, self.stage, tie := self.tie())))):
-            self.measure(self.stage, tie, measure)
+        stage, tie = self.output.stage, self.tie()
+        if not all(gather(bool(read_matrices(self.output.folder, stage, tie)))):
+            self.measure(stage, tie, measure)
 
     def measure(self, stage: int, tie: Tie, measure: Callable[[], Arrays]) -> Arrays:
         arrays = measure()
         if is_leader():
-            write_matrices(self.out, stage, tie, arrays, self.selection)
+            write_matrices(self.output.folder, stage, tie, arrays, self.selection)
         return arrays
 
     def write_dropped(self, best: np.ndarray | None = None, kept: np.ndarray | None = None) -> Dropped:
@@ -65,7 +62,7 @@ class StageFiles(NamedTuple):
             note(f"the filter drops {len(dropped)} of {len(crops)} crops")
         if is_leader():
             header = ["image", *BOX, "product_id", "score", "reason"]
-            with write_table(self.out / f"dropped{self.stage}.csv", header) as write:
+            with write_table(self.output.folder / f"dropped{self.output.stage}.csv", header) as write:
                 for crop, score in [*dropped, *((crop, "") for crop in self.selection.skipped)]:
                     write([crop.path, *box_cells(crop.box), crop.product, score, crop.problem or "filter"])
         return dropped
@@ -86,5 +83,5 @@ class StageFiles(NamedTuple):
             log=parent.get("log", []) + outcome.log,
             dropped=[(crop.path, crop.box, crop.product, score) for crop, score in dropped[:100]],
         )
-        save_checkpoint(self.checkpoint, outcome.encoder, self.record | history)
-        (self.out / f"resume{self.stage}.pt").unlink(missing_ok=True)
+        save_checkpoint(self.output.checkpoint, outcome.encoder, self.record | history)
+        self.output.resume_file.unlink(missing_ok=True)

@@ -81,9 +81,8 @@ class Step:
             ]
         if not triplets:
             return vectors.sum() * 0
-        each = torch.stack([losses(triplets, row, part, recipe) for part in self.encoder.pooling.parts(vectors)]).mean(
-            0
-        )
+        heads = self.encoder.pooling.parts(vectors)
+        each = torch.stack([losses(triplets, row, head, recipe) for head in heads]).mean(dim=0)
         with torch.no_grad():
             rows = torch.tensor([[row[t.query], row[t.positive], row[t.negatives[0]]] for t in triplets])
             query, positive, negative = vectors[rows].unbind(dim=1)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,8 @@ from cat2real.feedback import note, progress
 from cat2real.model.checkpoints import load_checkpoint
 from cat2real.model.encoder import Encoder
 from cat2real.model.files import Record
+from cat2real.training.assembly import Assembled
+from cat2real.training.budget import share_for
 from cat2real.training.correcting import correct
 from cat2real.training.earlier import Earlier
 from cat2real.training.log import Entry, Log
@@ -41,7 +44,7 @@ class Trainer:
         recipe: Any,
     ) -> None:
         self.step, self.optimizer, self.log, self.validation, self.earlier = step, optimizer, log, validation, earlier
-        self.feeder, self.recipe, self.device = step.feeder, recipe, step.encoder.device
+        self.feeder, self.recipe, self.device, self.output = step.feeder, recipe, step.encoder.device, earlier.output
         self.loads_ahead = self.device.type != "cpu"  # a processor has no idle core to load with
         self.encoder, self.embed, self.embed_for_step = step.encoder, self.feeder.embed, step.embed_for_step
         self.best: Best | None = None
@@ -50,8 +53,8 @@ class Trainer:
     def run(self, loop: Callable[..., Iterator[Any]], sample: Callable[..., Any]) -> Outcome:
         """`loop` is common.train, with the stage's own arguments already given; `sample` is one of them."""
         if self.earlier.is_finished:
-            note(f"{self.earlier.checkpoint} is already this run's result")
-            finished = load_checkpoint(self.earlier.checkpoint, device="cpu").encoder
+            note(f"{self.output.checkpoint} is already this run's result")
+            finished = load_checkpoint(self.output.checkpoint, device="cpu").encoder
             self.encoder.load_state_dict(finished.state_dict(), strict=False)
             return Outcome(self.encoder, [], is_new=False)
         done = self.resume(self.earlier.state) if self.earlier.state else self.begin()
@@ -67,7 +70,7 @@ class Trainer:
                 self.end_epoch(done)
             elif done % LOG_EVERY == 0:
                 self.log.write(done)
-            if time.monotonic() - saved >= self.earlier.save_every:
+            if time.monotonic() - saved >= self.output.save_every:
                 self.earlier.save_state(self.state(done))
                 saved = time.monotonic()
         return self.finish(done)
@@ -124,7 +127,7 @@ class Trainer:
 
     def resume(self, state: Record) -> int:
         if state["weights"].keys() != self.encoder.trainable().keys():
-            raise UserError(f"{self.earlier.resume_file} was written under another transformers: delete it")
+            raise UserError(f"{self.output.resume_file} was written under another transformers: delete it")
         self.encoder.load_state_dict(state["weights"], strict=False)
         self.optimizer.load_state_dict(state["optimizer"])
         self.best, self.step.last = state["best"] and Best(*state["best"]), Totals(**state["last"])
@@ -132,3 +135,13 @@ class Trainer:
         self.hits = state["hits"]
         note(f"resuming at step {state['step']}")
         return state["step"]
+
+
+def trainer_for(assembled: Assembled, recipe: Any, earlier: Earlier, always_plain: bool) -> Trainer:
+    """Its `recipe` is the one to train with: a few crops get a larger share of catalog queries."""
+    (feeder, selection, data, extras, _), output = assembled, earlier.output
+    recipe = replace(recipe, catalog_share=share_for(len(data.crops), recipe.catalog_share, extras.least_queries))
+    crowding = extras.crowding if extras.correction == "on" else None
+    validation = Validation(feeder, data, selection.val, selection.gallery, crowding) if selection.val else None
+    step, log = Step(feeder, data, extras, always_plain), Log(output.stage, output.folder / f"log{output.stage}.jsonl")
+    return Trainer(step, feeder.method.make_optimizer(step.encoder, recipe), log, validation, earlier, recipe)

@@ -50,12 +50,21 @@ def test_stale_similarities_are_recomputed(trained, tmp_path, capsys):
     torch.testing.assert_close(weights(tmp_path / "enc2.pt"), weights(trained / "enc2.pt"))
 
 
+def test_other_settings_are_refused_before_the_data_is_read(models, data, tmp_path):
+    flags = [*stage1_flags(models["dinov2"], data, tmp_path), "--epochs", 1]
+    call("stage1", *flags)
+    (data / "catalog.csv").unlink()
+    with pytest.raises(UserError, match="different run, with --margin 0.2"):
+        call("stage1", *flags, "--margin", 0.3)
+
+
 def test_another_runs_result_is_not_overwritten(models, data, tmp_path, capsys):
     flags = stage1_flags(models["dinov2"], data, tmp_path)
     call("stage1", *flags)
     before = (tmp_path / "enc1.pt").read_bytes(), (tmp_path / "ps1.npz").read_bytes()
+    assert "will take roughly" in capsys.readouterr().err
     call("stage1", *flags)
-    assert "already" in capsys.readouterr().err
+    assert "already" in (messages := capsys.readouterr().err) and "will take" not in messages
     with pytest.raises(UserError, match="different run, with --seed 0"):
         call("stage1", *flags, "--seed", 1)
     assert ((tmp_path / "enc1.pt").read_bytes(), (tmp_path / "ps1.npz").read_bytes()) == before

@@ -13,6 +13,7 @@ PIXELS_TO_VECTORS = (
     "model/encoder.py",
     "model/int8.py",
     "model/shortcuts.py",
+    "extensions/focus.py",
     "extensions/middle.py",
     "extensions/words.py",
 )

@@ -37,6 +37,7 @@ class Row(NamedTuple):
     frozen: str = ""
     seeds: int = 1
     test: str = ""  # the data to score on, if another
+    scoring: str = ""  # further flags of evaluate.py
 
 
 def three(first: str, second: str = "", third: str = "") -> tuple[str, ...]:
@@ -95,12 +96,19 @@ TABLES = {
         Row("best", "drinks+indexed", three(BEST)),
         Row("best, shelf context off", "drinks+indexed", three(BEST, "", "--shelf-context off")),
         Row("best", "grocery", three(BEST)),
+        *(
+            Row("best, scored in fp32", data, three(f"{BEST} {base}".strip()), scoring="--arithmetic fp32")
+            for data, base in BASES.items()
+        ),
         Row("best, unseen.txt excluded", "grocery", three(f"{BEST} {UNSEEN}")),
         *(Row("best", f"grocery+{variant}", three(BEST)) for variant in ("unlabelled", "unlabelled+missing")),
         *(Row("best", f"grocery+{variant}", three(BEST)) for variant in ("catalog", "catalog+missing", "twenty")),
         *(Row("SigLIP 2, frozen", data, (), f"--backbone {PRESETS['best']['backbone']}") for data in BASES),
     ],
-    "fast": [Row("fast", data, three(f"{FAST} {base}")) for data, base in BASES.items()],
+    "fast": [
+        *(Row("fast", data, three(f"{FAST} {base}")) for data, base in BASES.items()),
+        *(Row("fast", data, three(FAST)) for data in ("drinks+indexed", "grocery+catalog")),
+    ],
     "default": [
         Row("no preset", "grozi", three(UNSEEN)),
         Row("no preset, DINOv2-S 112, unseen.txt excluded", "grocery", three(f"{MODELS['DINOv2-S 112']} {UNSEEN}")),
@@ -123,7 +131,8 @@ def run_row(row: Row, seed: int, roots: dict[str, Path], work: Path, extra: list
         model = ["--ckpt", str(out / f"enc{stage}.pt")]
     test = data_folder(row.test or row.data, roots, work)
     listed = ["--subset", str(test / "unseen.txt")] if "grocery" in row.data and "missing" not in row.data else []
-    evaluate.main([*model, "--data", str(test), *listed, "--brief", "--json", str(out / "test.json"), *extra])
+    scoring = [*listed, *row.scoring.split(), "--brief", "--json", str(out / "test.json")]
+    evaluate.main([*model, "--data", str(test), *scoring, *extra])
     figures = json.loads((out / "test.json").read_text())
     kept = {key: figures[key] for key in ("top1", "top5", "macro_top1")}
     kept["low"], kept["high"] = figures["top1_interval"]

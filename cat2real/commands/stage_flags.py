@@ -24,6 +24,7 @@ AUTO_COUNT = number(int, 1, auto=True)
 SETTINGS: dict[str, tuple[Any, str]] = {  # a type or the choices; "ours" marks a default that is not the paper's
     "backbone": (str, "hub name or local folder; ours"),
     "size": (AUTO_COUNT, "input side in pixels; auto is the backbone's own"),
+    "patches": (number(int, 8, auto=True), "SigLIP sees only so many, those that show the product; auto is all"),
     "train_blocks": (number(int, 0, auto=True), "0 trains only the head; auto is the paper's upper half"),
     "epochs": (COUNT, "for each stage; ours"),
     "batch": (COUNT, "triplets in a mini-batch; ours"),

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import adaptive_avg_pool2d, layer_norm, normalize
+from torch.nn.functional import layer_norm, normalize
 
 GRID = 7  # the patches are averaged down to GRID x GRID regions, which keeps the cache small
 PROBES, FEATURES = 12, 32  # each probe looks somewhere, and takes so many features from there
@@ -40,7 +40,7 @@ class MiddleHead(nn.Module):
         halfway = backbone.through(backbone.patches(pixels), 0, first)
         further = backbone.through(halfway, first, second)
         tokens = backbone.through(further, second, cut).float()
-        regions = to_regions([halfway, further], backbone.size // backbone.model.config.patch_size)
+        regions = to_regions([halfway, further], backbone)
         return torch.cat([regions, tokens.reshape(tokens.shape[0], -1, tokens.shape[-1])], dim=1)
 
     def upper(self, backbone: Any, hidden: Tensor, cut: int) -> Tensor:
@@ -58,8 +58,18 @@ class MiddleHead(nn.Module):
         return [normalize(vectors[:, :-WIDTH]), normalize(vectors[:, -WIDTH:])]
 
 
-def to_regions(outputs: list[Tensor], side: int) -> Tensor:
-    """[images, GRID², width]: the mean over some blocks' outputs, which end with the side x side patches."""
-    patches = torch.stack([tokens[:, -(side**2) :].float() for tokens in outputs])
-    patches = layer_norm(patches, patches.shape[-1:]).mean(dim=0)
-    return adaptive_avg_pool2d(patches.mT.unflatten(2, (side, side)), GRID).flatten(2).mT
+def to_regions(outputs: list[Tensor], backbone: Any) -> Tensor:
+    """[images, GRID², width]: the mean over some blocks' outputs, which end with the patches."""
+    if focus := backbone.focus:  # its patches form no grid, but follow each other in reading order
+        shares = even_shares(focus["count"] - len(focus["sinks"]), GRID**2)
+    else:
+        shares = torch.kron(*[even_shares(backbone.side, GRID)] * 2)
+    patches = torch.stack([tokens[:, -shares.shape[1] :].float() for tokens in outputs])
+    return shares.to(patches.device) @ layer_norm(patches, patches.shape[-1:]).mean(dim=0)
+
+
+def even_shares(items: int, parts: int) -> Tensor:
+    """[parts, items]: adaptive average pooling as a matrix. Apple's MPS pools only sizes that divide evenly."""
+    bounds, places = torch.arange(parts + 1)[:, None] * items, torch.arange(items) * parts
+    inside = ((places + parts > bounds[:-1]) & (places < bounds[1:])).float()
+    return inside / inside.sum(dim=1, keepdim=True)

@@ -104,10 +104,10 @@ class WordsHead(nn.Module):
     def lower(self, backbone: Any, pixels: Tensor, cut: int) -> Tensor:
         """Each bag's regions; and then the tokens at the cut. Alone, it runs no block that no bag reads."""
         stops = sorted({0, *(block for blocks in self.taps for block in blocks), *([] if self.alone else [cut])})
-        outputs, side = {0: backbone.patches(pixels)}, backbone.size // backbone.model.config.patch_size
+        outputs = {0: backbone.patches(pixels)}
         for start, stop in pairwise(stops):
             outputs[stop] = backbone.through(outputs[start], start, stop)
-        kept = [to_regions([outputs[block] for block in blocks], side) for blocks in self.taps]
+        kept = [to_regions([outputs[block] for block in blocks], backbone) for blocks in self.taps]
         if not self.alone:
             kept.append(outputs[cut].float().reshape(pixels.shape[0], -1, kept[0].shape[-1]))
         return torch.cat(kept, dim=1)

@@ -15,6 +15,7 @@ from transformers.image_processing_base import ImageProcessingMixin
 
 from cat2real.data.margins import Trim
 from cat2real.errors import UserError
+from cat2real.extensions.focus import Focus, chosen_tokens
 from cat2real.model.hub import from_hub, pretrained, read_config
 from cat2real.model.shortcuts import class_token_through, pool_with_probe
 
@@ -50,10 +51,14 @@ class Backbone(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, model: Any, size: int, mean: list[float], std: list[float], trim: Trim) -> None:
+    def __init__(
+        self, model: Any, size: int, mean: list[float], std: list[float], trim: Trim, focus: Focus | None = None
+    ) -> None:
         super().__init__()
         self.model, self.kind, self.size, self.trim = model, model.config.model_type, size, trim
-        self.preprocessing = {"size": size, "mean": list(mean), "std": list(std), "trim": trim}
+        self.colours, self.focus = {"mean": list(mean), "std": list(std)}, focus
+        if focus:
+            self.check_focus()
         self.blocks = list(model.get_submodule(FAMILIES[self.kind].blocks))
         self.running, self.arithmetic = self.blocks, "fp32"  # arithmetic.py puts cheaper copies here
         self.head = [model.get_submodule(name) for name in FAMILIES[self.kind].head]
@@ -61,8 +66,24 @@ class Backbone(nn.Module):
             self.register_buffer(name, 255 * torch.tensor(values)[:, None, None], persistent=False)
         self.eval().requires_grad_(False)
 
+    @property
+    def preprocessing(self) -> dict[str, Any]:
+        """The arguments that make this backbone again."""
+        return {"size": self.size, **self.colours, "trim": self.trim} | ({"focus": self.focus} if self.focus else {})
+
+    @property
+    def side(self) -> int:
+        """Of the input, in patches."""
+        return self.size // self.model.config.patch_size
+
+    def check_focus(self) -> None:
+        if self.kind != "siglip_vision_model" or self.size != self.model.config.image_size:
+            raise UserError("--patches, as in --preset fast, needs a SigLIP at its own size: see --backbone and --size")
+
     def patches(self, pixels: Tensor) -> Tensor:
         """uint8 [images, height, width, 3] -> the tokens that enter the first block."""
+        if self.focus:
+            return chosen_tokens(self, pixels, self.focus)
         x = (pixels.permute(0, 3, 1, 2).float() - self.mean) / self.std
         if self.kind.startswith("dino"):
             return self.model.embeddings(x)

@@ -21,7 +21,7 @@ from cat2real.model.encoder import Encoder
 from cat2real.model.files import Record, read_file, save_file
 from cat2real.model.halves import cut_below
 
-VERSION = 4  # docs/formats.md says what each version adds. A file is written in the lowest that can hold it
+VERSION = 5  # docs/formats.md says what each version adds. A file is written in the lowest that can hold it
 HEADS: dict[str, Any] = {"middle": MiddleHead, "words": WordsHead, "words_alone": partial(WordsHead, alone=True)}
 
 
@@ -63,6 +63,8 @@ def save_checkpoint(path: Path, encoder: Encoder, record: Record) -> None:
     version = 3 if encoder.trim == "plain" else 2 if encoder.pooling.stored_as else 1
     if isinstance(encoder.pooling, WordsHead) or "heights" in record:
         version = 4
+    if encoder.backbone.focus:
+        version = 5
     save_file(path, "checkpoint", version, record | additions | pack_backbone(encoder.backbone, path))
 
 

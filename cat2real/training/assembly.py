@@ -23,7 +23,7 @@ from cat2real.training.budget import STAND_INS, some_stand_ins, within_budget
 from cat2real.training.earlier import Output
 from cat2real.training.estimate import Workload, forecast, measure_costs, seconds_for, workload
 from cat2real.training.feeder import Feeder
-from cat2real.training.parts import head_for, trainable_encoder
+from cat2real.training.parts import head_for, limit_patches, trainable_encoder
 from cat2real.training.selection import Selection, describe, sample_of, without_labelled
 from cat2real.training.settings import Extras
 from cat2real.training.survey import Survey, with_rivals
@@ -61,6 +61,7 @@ class Assembly(NamedTuple):
         head = extras.head if unlabelled else head_for(extras.head, selection.catalog.labels(selection.crops))
         if head == "words" and self.recipe.train_blocks != 0:
             raise UserError("--head words reads only frozen blocks: pass --train-blocks 0")
+        limit_patches(self.model.encoder.backbone, extras.patches)
         feeder = self.feeder_for(replace(extras, head=head))
         work = workload(selection, len(unlabelled), self.recipe, extras, self.output.stage)
         note(f"running on {describe_running(feeder.embedder.encoder.backbone)}")

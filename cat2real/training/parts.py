@@ -6,7 +6,10 @@ import numpy as np
 from torch import nn
 
 from cat2real.extensions.correction import FEWEST_CROPS, FEWEST_PRODUCTS, are_enough
+from cat2real.extensions.focus import find_sinks
 from cat2real.feedback import note
+from cat2real.model.arithmetic import drawn_packs
+from cat2real.model.backbones import Backbone
 from cat2real.model.checkpoints import HEADS
 from cat2real.model.encoder import Encoder
 from cat2real.model.halves import frozen_blocks
@@ -23,6 +26,16 @@ def head_for(head: str, labels: np.ndarray) -> str:
     else:
         return head
     return "attention"
+
+
+def limit_patches(backbone: Backbone, count: int | None) -> None:
+    """A backbone that has its sinks already keeps them."""
+    if count is None or count >= backbone.side**2:
+        backbone.focus = None
+        return
+    backbone.check_focus()
+    sinks = backbone.focus["sinks"] if backbone.focus else find_sinks(backbone, drawn_packs(backbone.size))
+    backbone.focus = {"count": count, "sinks": sinks}
 
 
 def trainable_encoder(start: Encoder, method: ModuleType, train_blocks: int | None, head: str) -> Encoder:

@@ -11,6 +11,7 @@ DEFAULT_BACKBONE = "google/siglip-base-patch16-224"
 class Extras:
     backbone: str = DEFAULT_BACKBONE
     size: int | None = None
+    patches: int | None = None
     categories: int | None = None
     catalog_queries: str = "augmented"
     head: str = "whole"
@@ -54,7 +55,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         shelf_context="on",
     ),
 }
-PRESETS["fast"] = PRESETS["best"] | dict(size=160, head="words")
+PRESETS["fast"] = PRESETS["best"] | dict(patches=96, head="words")
 
 
 def resolve(

@@ -59,7 +59,8 @@ def test_of_twelve_blocks_it_reads_the_second_the_sixth_and_the_eighth():
     for block in encoder.blocks:
         block.register_forward_hook(lambda _, inputs, output: seen.append(output))
     regions = encoder.lower(PIXELS, 12)[:, :98]
-    torch.testing.assert_close(regions, torch.cat([to_regions([seen[5], seen[7]], 4), to_regions([seen[1]], 4)], dim=1))
+    middle, bottom = to_regions([seen[5], seen[7]], backbone), to_regions([seen[1]], backbone)
+    torch.testing.assert_close(regions, torch.cat([middle, bottom], dim=1))
 
 
 def test_the_fast_preset_runs_two_thirds_of_the_blocks(models, tmp_path):

@@ -42,7 +42,7 @@ def test_the_papers_recipe(on_both, models, data, family):
     torch.testing.assert_close(weights(device / "enc3.pt"), weights(host / "enc3.pt"), atol=2e-3, rtol=0)
 
 
-@pytest.mark.parametrize("recipe", ["--preset best", "--preset fast"])
+@pytest.mark.parametrize("recipe", ["--preset best", "--preset fast --patches 13"])
 def test_from_a_preset_to_predictions(on_both, models, tmp_path, recipe):
     data = make_data(tmp_path / "data", 12, ["train"] * 10 + ["val"] * 3 + ["test"])
     (tmp_path / "crops").mkdir()

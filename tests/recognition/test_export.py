@@ -19,9 +19,10 @@ from cat2real.data.reviews import PRODUCT
 from cat2real.service import labels
 
 
-def test_the_documented_lines_give_the_answers_of_predict(models, tmp_path):
+@pytest.mark.parametrize("recipe", ["--preset best", "--preset fast --patches 13"])
+def test_the_documented_lines_give_the_answers_of_predict(models, tmp_path, recipe):
     data = make_data(tmp_path / "data", 12, ["train"] * 10 + ["test"])
-    call("stage1", *stage1_flags(models["siglip"], data, tmp_path), "--preset", "best", "--epochs", 1)
+    call("stage1", *stage1_flags(models["siglip"], data, tmp_path), *recipe.split(), "--epochs", 1)
     call("stage3", "--ckpt", tmp_path / "enc1.pt")
     (tmp_path / "crops").mkdir()
     for i in range(40):  # hard ones, of many shapes, some with a margin

@@ -12,6 +12,7 @@ from kit import (
     FAMILIES,
     call,
     edit_csv,
+    make_data,
     pattern,
     stage1_flags,
     start,
@@ -115,14 +116,22 @@ def test_fast_step_has_the_plain_steps_gradient(models, data, tmp_path, family, 
     torch.testing.assert_close(*results, atol=2e-4, rtol=1e-3)
 
 
-@pytest.mark.parametrize("family, head", [*((family, "whole") for family in FAMILIES), ("siglip", "attention+middle")])
-def test_mixed_precision_trains_float32_weights(models, data, tmp_path, monkeypatch, family, head):
+@pytest.mark.parametrize(
+    "family, recipe",
+    [
+        *((family, "") for family in FAMILIES),
+        ("siglip", "--head attention+middle"),
+        ("siglip", "--head attention+words --patches 13 --loss softmax"),
+    ],
+)
+def test_mixed_precision_trains_float32_weights(models, tmp_path, monkeypatch, family, recipe):
     """The casts of the CUDA path, on the CPU."""
-    without_val(data)
+    data = make_data(tmp_path / "data", *((12, ["train"] * 9) if "words" in recipe else (6, ["train"] * 6)))
     monkeypatch.setattr("cat2real.training.fast.NOTES_BYTES", 0)
     monkeypatch.setattr("cat2real.model.encoder.mixed_precision", lambda *_: torch.autocast("cpu", torch.bfloat16))
-    call("stage1", *stage1_flags(models[family], data, tmp_path), "--epochs", 1, "--cache-gb", 0, "--head", head)
-    call("stage3", "--ckpt", tmp_path / "enc1.pt", "--cache-gb", 0)
+    flags = ["--cache-gb", 0, "--arithmetic", "bf16", "--epochs", 1]
+    call("stage1", *stage1_flags(models[family], data, tmp_path), *flags, *recipe.split())
+    call("stage3", "--ckpt", tmp_path / "enc1.pt", *flags)
     before, after = weights(tmp_path / "enc1.pt"), weights(tmp_path / "enc3.pt")
     assert all(w.dtype == torch.float32 and w.isfinite().all() for w in after.values())
     assert any(not torch.equal(before[name], after[name]) for name in before)

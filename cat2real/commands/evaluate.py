@@ -4,6 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from cat2real.commands.console import table
 from cat2real.commands.evaluate_flags import read_evaluate_flags
 from cat2real.commands.flags import Flags, reading_of
@@ -13,7 +15,7 @@ from cat2real.data.loading import load_data
 from cat2real.data.reading import Reading
 from cat2real.data.writing import write_json
 from cat2real.evaluation.models import Scored, score_model
-from cat2real.evaluation.scores import accuracy, interval, summarise
+from cat2real.evaluation.scores import interval, of_part, summarise
 from cat2real.model.checkpoints import load_model
 from cat2real.recognition.deployed import score_index
 from cat2real.recognition.index_file import data_of
@@ -25,9 +27,10 @@ def evaluate(score: Callable[..., Any], doc: str | None, argv: list[str] | None)
     flags = read_evaluate_flags(doc, argv)
     (*others, main), reading = of_index(flags) if flags.index else of_models(flags, score)
     listed = read_ids(flags.subset, main.catalog.ids, reading) if flags.subset else set()
-    if rows := [i for i, crop in enumerate(main.crops) if crop.product in listed]:
+    products = [crop.product for crop in main.crops]
+    if (chosen := np.array([product in listed for product in products])).any():
         for scored in (*others, main):
-            scored.figures["subset"] = accuracy(scored.hits[rows])
+            scored.figures["subset"] = of_part(scored.hits, products, chosen)
     print(describe(main.figures, flags.brief))
     if others:
         print("\n" + compare(main, others))
@@ -61,18 +64,15 @@ def of_index(flags: Flags) -> tuple[list[Scored], Reading]:
 
 def describe(figures: dict[str, Any], brief: bool) -> str:
     """The long table, then the headline, where the eye lands."""
-    over, (low, high) = figures["macro_over"], figures["top1_interval"]
     parts = [] if brief else [long_table(figures), ""]
     parts += [
         f"{figures['model']}: {figures['queries']} {figures['split']} crops against {figures['products']} products",
-        f"per image:  top-1 {figures['top1']:.1f} (95% interval {low:.1f} to {high:.1f})  top-5 {figures['top5']:.1f}",
-        f"macro over {over}:  top-1 {figures['macro_top1']:.1f}  top-5 {figures['macro_top5']:.1f}",
+        f"per image:  {headline(figures)}",
+        f"macro over {figures['macro_over']}:  top-1 {figures['macro_top1']:.1f}  top-5 {figures['macro_top5']:.1f}",
     ]
     for kind in ("seen", "unseen", "subset"):
         if row := figures.get(kind):
-            parts.append(
-                f"{kind} products:  top-1 {row['top1']:.1f}  top-5 {row['top5']:.1f}  ({row['queries']} crops)"
-            )
+            parts.append(f"{kind} products:  {headline(row)}  ({row['queries']} crops)")
     if "statuses" in figures:
         parts.append("answers:  " + ", ".join(f"{count} {status}" for status, count in figures["statuses"].items()))
         precision = "none" if figures["precision"] is None else f"{figures['precision']:.1f}"
@@ -80,6 +80,11 @@ def describe(figures: dict[str, Any], brief: bool) -> str:
     if figures["unusable"]:
         parts.append(f"counted as misses: {figures['unusable']} crops that are unreadable or not in the catalog")
     return "\n".join(parts + leakage(figures))
+
+
+def headline(figures: dict[str, Any]) -> str:
+    low, high = figures["top1_interval"]
+    return f"top-1 {figures['top1']:.1f} (95% interval {low:.1f} to {high:.1f})  top-5 {figures['top5']:.1f}"
 
 
 def long_table(figures: dict[str, Any]) -> str:

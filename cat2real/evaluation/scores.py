@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -47,8 +48,14 @@ def summarise(
     known = set(seen)
     is_seen = np.array([product in known for product in products])
     if is_seen.any() and not is_seen.all():
-        result |= {"seen": accuracy(hits[is_seen]), "unseen": accuracy(hits[~is_seen])}
+        result |= {"seen": of_part(hits, products, is_seen), "unseen": of_part(hits, products, ~is_seen)}
     return result
+
+
+def of_part(hits: np.ndarray, products: Sequence[str], chosen: np.ndarray) -> dict[str, Any]:
+    """The accuracy of the `chosen` crops, with an interval of their own."""
+    theirs = list(compress(products, chosen))
+    return accuracy(hits[chosen]) | {"top1_interval": interval(hits["top1"][chosen], theirs)}
 
 
 def interval(values: np.ndarray, products: Sequence[str]) -> list[float]:

@@ -24,7 +24,9 @@ def test_figures_by_hand():
     figures = summarise(place, products, {"a": "x", "b": "y", "c": "y"}, seen=["a", "b"])
     assert (figures["top1"], figures["top5"], figures["macro_top5"]) == (40, 80, 75)
     assert figures["macro_top1"] == pytest.approx(100 / 3)
-    assert figures["seen"] == {"top1": 50, "top5": 100, "queries": 4} and figures["unseen"]["top5"] == 0
+    only_b_to_only_a = pytest.approx([0, 200 / 3])  # each is a quarter of the draws
+    assert figures["seen"] == {"top1": 50, "top5": 100, "queries": 4, "top1_interval": only_b_to_only_a}
+    assert figures["unseen"]["top5"] == 0
     by_product = summarise(place, products, {})
     assert by_product["macro_over"] == "products" and by_product["macro_top1"] == pytest.approx(200 / 9)
 

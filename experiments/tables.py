@@ -107,7 +107,7 @@ TABLES = {
     ],
     "fast": [
         *(Row("fast", data, three(f"{FAST} {base}")) for data, base in BASES.items()),
-        *(Row("fast", data, three(FAST)) for data in ("drinks+indexed", "grocery+catalog")),
+        Row("fast", "drinks+indexed", three(FAST)),
     ],
     "default": [
         Row("no preset", "grozi", three(UNSEEN)),

@@ -87,12 +87,13 @@ class Recognizer:
                 )
 
     def reopened(self) -> "Recognizer":
-        """A new one that sees the last sync. The model is loaded again only if it has changed."""
+        """A new one that sees the last sync. The model is loaded again only if it or its arithmetic has changed."""
         new = copy.copy(self)
         new.read_catalog()
-        if not same_model(new.facts["model"], self.facts["model"]):
+        before, now = (self.arithmetic or arithmetic_of(facts) for facts in (self.facts, new.facts))
+        if now != before or not same_model(new.facts["model"], self.facts["model"]):
             new.model = load_index_model(new.index, new.facts["model"], None, str(self.device))
-            new.embedder = new.model.embedder(0, self.embedder.workers, self.arithmetic or arithmetic_of(new.facts))
+            new.embedder = new.model.embedder(0, self.embedder.workers, now)
         return new
 
     def restrict(self, products: Ids | None) -> None:

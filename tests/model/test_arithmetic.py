@@ -85,3 +85,12 @@ def test_fp32_is_remembered_and_stored_files_that_name_nothing_keep_it(models, d
     model = load_model(tmp_path / "enc1.pt")
     del model.record["arithmetic"]
     assert model.embedder().encoder.backbone.arithmetic == "fp32"
+
+
+@needs_avx2
+def test_a_running_service_follows_the_arithmetic_of_the_last_sync(models, data, tmp_path, as_if_wide):
+    index = ["index", "--backbone", models["siglip"], "--data", data, "--index", tmp_path / "index"]
+    call("recognize", *index)
+    serving = Recognizer(tmp_path / "index")
+    call("recognize", *index, "--arithmetic", "fp32")
+    assert serving.reopened().model.encoder.backbone.arithmetic == "fp32" != serving.model.encoder.backbone.arithmetic

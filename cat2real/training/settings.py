@@ -55,7 +55,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         shelf_context="on",
     ),
 }
-PRESETS["fast"] = PRESETS["best"] | dict(patches=96, head="words")
+PRESETS["fast"] = PRESETS["best"] | dict(patches=84, head="words")
 
 
 def resolve(

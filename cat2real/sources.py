@@ -15,6 +15,7 @@ PIXELS_TO_VECTORS = (
     "model/shortcuts.py",
     "extensions/focus.py",
     "extensions/middle.py",
+    "extensions/regions.py",
     "extensions/words.py",
 )
 

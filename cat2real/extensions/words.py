@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from cat2real.extensions.middle import GRID, to_regions
+from cat2real.extensions.regions import GRID, to_regions
 
 
 class Reading(NamedTuple):

@@ -21,6 +21,7 @@ import common
 from cat2real.data.loading import load_data
 from cat2real.data.pictures import Picture
 from cat2real.extensions import middle
+from cat2real.extensions.regions import to_regions
 from cat2real.model.backbones import Backbone
 from cat2real.model.checkpoints import load_checkpoint, load_model
 from cat2real.model.embedding import Embedder
@@ -36,7 +37,7 @@ def test_regions_average_normalised_patches_and_skip_the_class_token():
     patches = torch.tensor([3.0, 7]).repeat(14, 14, 1)
     patches[0, 2] = torch.tensor([9.0, 1])
     tokens = torch.cat([torch.tensor([[50.0, 0]]), patches.flatten(0, 1)])[None]
-    regions = middle.to_regions([tokens, torch.zeros_like(tokens)], SimpleNamespace(side=14, focus=None))[0]
+    regions = to_regions([tokens, torch.zeros_like(tokens)], SimpleNamespace(side=14, focus=None))[0]
     assert regions[:, 0].tolist() == pytest.approx([-0.5, -0.25] + [-0.5] * 47, abs=1e-4)
 
 
@@ -61,7 +62,7 @@ def test_the_top_head_is_as_before_and_the_second_reads_the_middle(models, famil
     torch.testing.assert_close(halves.upper(halves.lower(PIXELS)), encoder(PIXELS))
     top, second = encoder.pooling.parts(encoder(PIXELS))
     torch.testing.assert_close(top, before)
-    mean = middle.to_regions(seen[:1], encoder.backbone).mean(dim=1)
+    mean = to_regions(seen[:1], encoder.backbone).mean(dim=1)
     torch.testing.assert_close(second, normalize(mean @ encoder.pooling.values.flatten(0, 1).T))
 
 
@@ -107,4 +108,4 @@ def test_of_twelve_blocks_it_reads_the_sixth_and_the_eighth():
     seen = []
     for block in encoder.blocks:
         block.register_forward_hook(lambda _, inputs, output: seen.append(output))
-    torch.testing.assert_close(encoder.lower(PIXELS, 12)[:, :49], middle.to_regions([seen[5], seen[7]], backbone))
+    torch.testing.assert_close(encoder.lower(PIXELS, 12)[:, :49], to_regions([seen[5], seen[7]], backbone))

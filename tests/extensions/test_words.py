@@ -11,7 +11,7 @@ from torch.nn.functional import normalize
 
 import common
 from cat2real.extensions import words
-from cat2real.extensions.middle import to_regions
+from cat2real.extensions.regions import to_regions
 from cat2real.model.backbones import Backbone
 from cat2real.model.checkpoints import load_checkpoint
 from cat2real.model.encoder import Encoder

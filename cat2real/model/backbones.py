@@ -77,8 +77,11 @@ class Backbone(nn.Module):
         return self.size // self.model.config.patch_size
 
     def check_focus(self) -> None:
-        if self.kind != "siglip_vision_model" or self.size != self.model.config.image_size:
-            raise UserError("--patches, as in --preset fast, needs a SigLIP at its own size: see --backbone and --size")
+        needs, otherwise = "--patches, as in --preset fast, needs a SigLIP", "or train with --patches auto"
+        if self.kind != "siglip_vision_model":
+            raise UserError(f"{needs}: choose one with --backbone, {otherwise}")
+        if self.size != (own := self.model.config.image_size):
+            raise UserError(f"{needs} at its own size, and not {self.size}: pass --size {own}, {otherwise}")
 
     def patches(self, pixels: Tensor) -> Tensor:
         """uint8 [images, height, width, 3] -> the tokens that enter the first block."""

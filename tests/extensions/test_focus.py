@@ -8,7 +8,7 @@ from torch.nn.functional import adaptive_avg_pool1d
 
 from cat2real import UserError
 from cat2real.extensions.focus import chosen_places, find_sinks
-from cat2real.extensions.middle import even_shares
+from cat2real.extensions.regions import even_shares
 from cat2real.model.backbones import load_backbone
 from cat2real.model.checkpoints import load_checkpoint
 
@@ -84,3 +84,14 @@ def test_a_checkpoint_keeps_its_patches_until_another_preset(models, tmp_path, c
 def test_other_backbones_are_refused(models, data, tmp_path):
     with pytest.raises(UserError, match="needs a SigLIP"):
         call("stage1", *stage1_flags(models["dinov2"], data, tmp_path), "--patches", 10)
+
+
+def test_a_checkpoint_of_another_size_is_refused_with_two_ways_on(models, data, tmp_path):
+    call("stage1", *stage1_flags(models["siglip"], data, tmp_path), "--size", 24, "--epochs", 1)
+    flags = ["--ckpt", tmp_path / "enc1.pt", "--patches", 8, "--overwrite"]
+    with pytest.raises(UserError, match="pass --size 32, or train with --patches auto"):
+        call("stage2", *flags)
+    for way, size, has_focus in ((["--size", 32], 32, True), (["--patches", "auto"], 24, False)):
+        call("stage2", *flags, *way)
+        backbone = load_checkpoint(tmp_path / "enc2.pt").encoder.backbone
+        assert (backbone.size, bool(backbone.focus)) == (size, has_focus)

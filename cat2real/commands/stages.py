@@ -29,9 +29,10 @@ from cat2real.model.halves import frozen_blocks
 from cat2real.model.processes import process_group
 from cat2real.training import edits
 from cat2real.training.assembly import Assembly, Machine
-from cat2real.training.earlier import Earlier, Output
+from cat2real.training.earlier import Earlier
 from cat2real.training.files import StageFiles
 from cat2real.training.identity import identify, tie_to
+from cat2real.training.output import Output
 from cat2real.training.selection import Selection, other_categories, select
 from cat2real.training.settings import DEFAULT_BACKBONE, PRESETS, resolve
 from cat2real.training.trainer import Outcome, Trainer, trainer_for

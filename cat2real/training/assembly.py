@@ -20,9 +20,9 @@ from cat2real.model.files import Record
 from cat2real.model.halves import frozen_blocks, where_it_trains
 from cat2real.model.processes import from_leader
 from cat2real.training.budget import STAND_INS, some_stand_ins, within_budget
-from cat2real.training.earlier import Output
 from cat2real.training.estimate import Workload, forecast, measure_costs, seconds_for, workload
 from cat2real.training.feeder import Feeder
+from cat2real.training.output import Output
 from cat2real.training.parts import head_for, limit_patches, trainable_encoder
 from cat2real.training.selection import Selection, describe, sample_of, without_labelled
 from cat2real.training.settings import Extras

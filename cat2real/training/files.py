@@ -15,7 +15,7 @@ from cat2real.feedback import is_leader, note
 from cat2real.model.checkpoints import save_checkpoint
 from cat2real.model.files import Record
 from cat2real.model.processes import gather
-from cat2real.training.earlier import Output
+from cat2real.training.output import Output
 from cat2real.training.selection import Selection
 from cat2real.training.similarities import Arrays, Tie, read_matrices, write_matrices
 from cat2real.training.trainer import Outcome

@@ -56,6 +56,8 @@ def test_other_settings_are_refused_before_the_data_is_read(models, data, tmp_pa
     (data / "catalog.csv").unlink()
     with pytest.raises(UserError, match="different run, with --margin 0.2"):
         call("stage1", *flags, "--margin", 0.3)
+    with pytest.raises(UserError, match="different run, with --rivals auto"):
+        call("stage1", *flags, "--rivals", 3)
 
 
 def test_another_runs_result_is_not_overwritten(models, data, tmp_path, capsys):

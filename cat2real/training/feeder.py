@@ -65,7 +65,11 @@ class Feeder:
 
     @torch.no_grad()
     def embed_scenes(self, packshots: Sequence[Picture], seeds: Iterable[int]) -> Tensor:
-        """Whatever the recipe does to its own catalog queries."""
+        """Whatever the recipe does to its own catalog queries. As in `embed`, one that cannot be read gives zeros."""
         inputs = [self.method.Input(picture, int(seed), True) for picture, seed in zip(packshots, seeds, strict=True)]
         requests = (Request(partial(self.augmented, item, store_scene), name=("scene", item)) for item in inputs)
-        return torch.cat([self.upper(hidden).cpu() for hidden, _ in self.embedder.lower(requests)])
+        chunks = [(self.upper(hidden).cpu(), errors) for hidden, errors in self.embedder.lower(requests)]
+        vectors, errors = torch.cat([part for part, _ in chunks]), [error for _, own in chunks for error in own]
+        self.failed |= {picture: error for picture, error in zip(packshots, errors, strict=True) if error}
+        vectors[list(map(bool, errors))] = 0
+        return vectors

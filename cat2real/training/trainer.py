@@ -49,6 +49,7 @@ class Trainer:
         self.encoder, self.embed, self.embed_for_step = step.encoder, self.feeder.embed, step.embed_for_step
         self.best: Best | None = None
         self.hits: list[bool] = []  # of the last validation
+        self.named = 0  # files that have gone bad
 
     def run(self, loop: Callable[..., Iterator[Any]], sample: Callable[..., Any]) -> Outcome:
         """`loop` is common.train, with the stage's own arguments already given; `sample` is one of them."""
@@ -94,8 +95,7 @@ class Trainer:
             note("  ".join(f"{name} {value}" for name, value in entry.items()))
 
     def finish(self, steps: int) -> Outcome:
-        for picture, problem in self.feeder.failed.items():
-            note(f"skipped during training: {picture.path}: {problem}")
+        self.name_failed()
         if not (self.best and self.validation):
             return Outcome(self.encoder, self.log.entries)
         step, hits = steps, self.hits
@@ -110,7 +110,14 @@ class Trainer:
             return outcome
         if not (finish := correct(self.feeder, self.step.data, kept, self.step.extras.crowding)):
             note(f"no correction for new products: it needs {FEWEST_PRODUCTS} products")
+        self.name_failed()
         return outcome._replace(encoder=Encoder(self.encoder.backbone, self.encoder.pooling, finish))
+
+    def name_failed(self) -> None:
+        """The files that have gone bad since the last call."""
+        for picture, problem in list(self.feeder.failed.items())[self.named :]:
+            note(f"skipped during training: {picture.path}: {problem}")
+        self.named = len(self.feeder.failed)
 
     def state(self, step: int) -> Record:
         """All that a killed run needs to go on."""

@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import shutil
 
 import numpy as np
 import pytest
@@ -13,13 +14,14 @@ from kit import (
     make_data,
     pattern,
     stage1_flags,
+    start,
     weights,
 )
 from PIL import Image, ImageDraw
 from torch.nn.functional import normalize
 
 import common
-from cat2real import Recognizer
+from cat2real import Recognizer, UserError
 from cat2real.data.images import load_image, pad_to_square
 from cat2real.data.loading import load_data
 from cat2real.data.pictures import Picture
@@ -30,6 +32,7 @@ from cat2real.extensions.softmax import softmax_losses, with_all_negatives
 from cat2real.extensions.store_look import fit_store_look
 from cat2real.model.checkpoints import load_checkpoint
 from cat2real.model.encoder import Encoder
+from cat2real.training.trainer import Outcome
 
 
 def test_softmax_is_over_the_steps_images_of_other_products():
@@ -124,6 +127,24 @@ def test_with_no_crops_best_has_no_words_heads_and_is_corrected_by_scenes(models
     torch.testing.assert_close(
         encoder.finish.means[0], encoder.unfinished(torch.from_numpy(np.stack(scenes))).mean(dim=0)
     )
+
+
+@pytest.mark.parametrize("crops", [0, 9], ids=["scenes", "crops"])
+def test_a_file_that_goes_bad_stays_out_of_the_correction(models, tmp_path, capsys, crops):
+    data = make_data(tmp_path / "data", 12, ["train"] * crops + ["test"])
+    dataset, _, trainer, _ = start(1, *stage1_flags(models["siglip"], data, tmp_path), "--cache-gb", 0)
+    bad = [data / "images/p0-front.png", data / "images/p1-0.png"]
+    for path in bad:
+        path.write_bytes(b"")
+    corrected = trainer.add_correction(Outcome(trainer.encoder, []), np.ones(len(dataset.crops), bool)).encoder
+    assert capsys.readouterr().err.count("p0-front.png: the file is empty") == 1
+    assert len(corrected.finish.bank) == (12 * 9 - 1 if crops else 11 * 4)
+    good = [i for i in dataset.images if i.path != str(bad[0]) and (crops or i.product != "p0")]
+    torch.testing.assert_close(corrected.finish.means[1], trainer.embed(good).mean(dim=0))
+
+    shutil.rmtree(data / "images")
+    with pytest.raises(UserError, match="can no longer be read"):
+        trainer.add_correction(Outcome(trainer.encoder, []), np.ones(len(dataset.crops), bool))
 
 
 def test_prototypes_do_not_take_the_crops_of_products_without_photos():

@@ -40,7 +40,7 @@ def score_model(
     catalog, crops = data.catalog, crops_of(data.crops, split)
     embedder = model.embedder(cache_gb, workers, arithmetic)
     images = embedder.embed(catalog.images, "catalog", catalog=True).vectors
-    labels, uses_shelves = catalog.labels(crops), "heights" in model.record and any(crop.box for crop in crops)
+    labels, uses_shelves = catalog.labels(crops), model.uses_shelves and any(crop.box for crop in crops)
     # A box of a product that the catalog lacks is a miss, but it is on the shelf all the same.
     shown = [
         crop._replace(problem="") if uses_shelves and label < 0 else crop

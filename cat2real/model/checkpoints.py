@@ -34,6 +34,11 @@ class Model(NamedTuple):
         """Unless another is asked for. A checkpoint that names none keeps the very scores that it has always given."""
         return self.record.get("arithmetic", "fp32") if self.record else "auto"
 
+    @property
+    def uses_shelves(self) -> bool:
+        """Whether it names a photo's boxes together: see extensions/context.py."""
+        return "heights" in self.record
+
     def embedder(self, cache_gb: float = 0, workers: int | None = None, arithmetic: str | None = None) -> Embedder:
         """A checkpoint is cut where it was in training, so that it finds what the stages have cached."""
         use_arithmetic(self.encoder.backbone, arithmetic or self.arithmetic, len(self.encoder.blocks))

@@ -4,13 +4,12 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
-from cat2real.extensions.context import FEW
 from cat2real.recognition.gallery import Gallery, Match
 from cat2real.recognition.rule import Rule
 from cat2real.recognition.siblings import undecided_sizes
 
 STATUSES = ("ok", "guess", "unknown", "ambiguous", "error")
-LOOK_AT = FEW  # products at least: all that a shelf can reorder, and a rival beyond those that share a packshot
+LOOK_AT = 8  # products at least, so that there is a rival beyond those that share a packshot
 
 
 class Prediction(NamedTuple):

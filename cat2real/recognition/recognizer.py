@@ -14,7 +14,7 @@ from cat2real.data.ids import match_ids
 from cat2real.data.images import Loaded, Source, cut, load_image, whole_photo
 from cat2real.data.pictures import BadImage, Box, Picture
 from cat2real.errors import UserError
-from cat2real.extensions.context import Place, in_context
+from cat2real.extensions.context import FEW, Place, in_context
 from cat2real.model.devices import choose_device
 from cat2real.model.embedding import Embedded
 from cat2real.model.encoder import Encoder
@@ -144,9 +144,9 @@ class Recognizer:
     ) -> list[list[Match]]:
         """Each crop's nearest products, in the order that its shelf suggests."""
         queries = self.gallery.queries(vectors)
-        found = self.gallery.matches(queries, top, scope, reviewed)
-        if "heights" not in self.model.record or not any(places):
-            return found
+        if not (self.model.uses_shelves and any(places)):
+            return self.gallery.matches(queries, top, scope, reviewed)
+        found = self.gallery.matches(queries, max(top, FEW), scope, reviewed)
         products = np.array([[match.product_id for match in own] for own in found])
         scores = np.array([[match.score for match in own] for own in found])
         scores = in_context(places, queries.numpy(), products, scores, self.model.record["heights"])

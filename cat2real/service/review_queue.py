@@ -17,13 +17,14 @@ from cat2real.data.folders import locate
 from cat2real.data.images import Source
 from cat2real.data.pictures import BadImage
 from cat2real.data.reading import read_text
-from cat2real.data.reviews import OPEN, SKIPPED, open_labels
+from cat2real.data.reviews import NOT_A_PRODUCT, OPEN, REMOVED, SKIPPED, open_labels, stored_box
 from cat2real.data.tables import open_table
 from cat2real.errors import UserError
 from cat2real.extensions.context import Place
 from cat2real.feedback import note, progress
 from cat2real.model.embedding import Embedded
 from cat2real.recognition.decisions import Prediction
+from cat2real.recognition.recognizer import Recognizer
 from cat2real.service.labels import Suggestion, add_crop, add_photo, one, picture_of
 from cat2real.service.live import Batcher
 
@@ -68,7 +69,7 @@ def next_group(data: Path, batcher: Batcher, reviewer: str, crop: int | None, su
     vectors, recognizer = current_vectors(data, batcher, [first, *beside, *elsewhere]), batcher.live.recognizer
     if first["id"] not in vectors:
         return Group([first], Prediction("error", [], note="the photo cannot be read"))
-    (prediction,) = recognizer.answer(Embedded(torch.tensor(vectors[first["id"]])[None], {}), 5, None)
+    prediction = on_its_shelf(data, recognizer, first, vectors[first["id"]])
     least = 1 - LIKENESS * (1 - prediction.matches[0].score)
     searched = dict(
         zip(vectors, recognizer.gallery.queries(torch.tensor(np.array(list(vectors.values())))), strict=True)
@@ -80,6 +81,19 @@ def next_group(data: Path, batcher: Batcher, reviewer: str, crop: int | None, su
     ]
     with open_labels(data, write=True) as db:
         return Group([first, *hold(db, alike[: GROUP - 1], reviewer)], prediction)
+
+
+def on_its_shelf(data: Path, recognizer: Recognizer, crop: sqlite3.Row, vector: np.ndarray) -> Prediction:
+    """As `predict` would answer, with those of the photo's other products that have a vector by now."""
+    others = []
+    if recognizer.model.uses_shelves and stored_box(crop["box"]):
+        query = "SELECT * FROM crops WHERE photo = ? AND id != ? AND model = ? AND verdict NOT IN (?, ?) LIMIT 200"
+        values = [crop["photo"], crop["id"], recognizer.facts["model"]["fingerprint"], REMOVED, NOT_A_PRODUCT]
+        with open_labels(data) as db:
+            others = db.execute(query, values).fetchall()
+    vectors = np.array([vector, *(np.frombuffer(row["vector"], np.float32) for row in others)])
+    places = [("", box) if (box := stored_box(row["box"])) else None for row in (crop, *others)]
+    return recognizer.answer(Embedded(torch.from_numpy(vectors), {}), 5, None, places)[0]
 
 
 def first_in_line(db: sqlite3.Connection, asking: dict[str, object], surest_first: bool) -> sqlite3.Row | None:

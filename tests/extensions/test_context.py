@@ -12,6 +12,8 @@ from cat2real import Recognizer
 from cat2real.data.pictures import Picture
 from cat2real.extensions.context import fit_heights, in_context
 from cat2real.recognition.siblings import without_quantity
+from cat2real.service.live import Batcher, Live
+from cat2real.service.review_queue import next_group, queue_predictions
 
 HEIGHTS = {"small": math.log(1), "large": math.log(2), "a": math.log(1.5), "b": math.log(1.5)}
 
@@ -95,13 +97,25 @@ def shelves(tmp_path):
     return root
 
 
-def test_every_way_of_asking_tells_the_sizes_on_a_shelf_and_names_both_for_a_crop(
-    models, shelves, tmp_path, monkeypatch
-):
+@pytest.fixture
+def index(models, shelves, tmp_path):
     flags = ["--shelf-context", "on", "--epochs", 1, "--base-rate", 0]
     call("stage1", *stage1_flags(models["dinov2"], shelves, tmp_path), *flags)
-    index = ["--index", tmp_path / "index"]
-    call("recognize", "index", *index, "--ckpt", tmp_path / "enc1.pt", "--data", shelves)
+    call("recognize", "index", "--index", tmp_path / "index", "--ckpt", tmp_path / "enc1.pt", "--data", shelves)
+    return ["--index", tmp_path / "index"]
+
+
+def test_a_reviewers_first_candidate_has_the_right_size(index, shelves, tmp_path):
+    call("recognize", "predict", *index, "--boxes", shelves / "queries.csv", "--out", tmp_path / "out.csv")
+    queue_predictions(shelves, tmp_path / "out.csv")
+    batcher, truth = Batcher(Live(Recognizer(tmp_path / "index"))), read_csv(shelves / "queries.csv")
+    groups = [next_group(shelves, batcher, "me", crop, False) for crop in range(1, len(truth) + 1)]
+    assert [group.prediction.matches[0].product_id for group in groups] == [row["product_id"] for row in truth]
+
+
+def test_every_way_of_asking_tells_the_sizes_on_a_shelf_and_names_both_for_a_crop(
+    index, shelves, tmp_path, monkeypatch
+):
     for model in (index, ["--ckpt", tmp_path / "enc1.pt"]):
         call("evaluate", *model, "--json", tmp_path / "e.json")
         assert json.loads((tmp_path / "e.json").read_text())["top1"] == 100

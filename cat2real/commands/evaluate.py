@@ -15,7 +15,7 @@ from cat2real.data.loading import load_data
 from cat2real.data.reading import Reading
 from cat2real.data.writing import write_json
 from cat2real.evaluation.models import Scored, score_model
-from cat2real.evaluation.scores import interval, of_part, summarise
+from cat2real.evaluation.scores import accuracy, interval, of_part, seen_and_unseen
 from cat2real.model.checkpoints import load_model
 from cat2real.recognition.deployed import score_index
 from cat2real.recognition.index_file import data_of
@@ -111,14 +111,12 @@ def leakage(figures: dict[str, Any]) -> list[str]:
 def compare(main: Scored, others: list[Scored]) -> str:
     """One table for all the models. Seen and unseen are the main model's, so that columns compare."""
     rows, products = [], [crop.product for crop in main.crops]
+    parts = seen_and_unseen(products, main.record.get("products", ()))
     for model in [*others, main]:
-        figures = summarise(model.hits, products, {}, main.record.get("products", ()))
         low, high = interval(model.hits["top1"].astype(int) - main.hits["top1"], products)
         model.figures["top1_difference_interval"] = [low, high]
-        kinds = [figures[kind]["top1"] if kind in figures else "" for kind in ("seen", "unseen")]
+        kinds = [accuracy(model.hits[chosen])["top1"] for chosen in parts.values()] or ["", ""]
         difference = "" if model is main else f"{low:+.1f} to {high:+.1f}"
-        rows.append(
-            [model.figures["model"], figures["top1"], figures["top5"], model.figures["macro_top1"], *kinds, difference]
-        )
+        rows.append([*(model.figures[key] for key in ("model", "top1", "top5", "macro_top1")), *kinds, difference])
     header = ["model", "top-1", "top-5", "macro top-1", "seen", "unseen", "against the last, 95%"]
     return "\n".join([table(header, rows), *(line for other in others for line in leakage(other.figures))])

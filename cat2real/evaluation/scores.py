@@ -45,11 +45,14 @@ def summarise(
         "top1_interval": interval(hits["top1"], products),
         "per_category": per_category,
     }
+    return result | {kind: of_part(hits, products, chosen) for kind, chosen in seen_and_unseen(products, seen).items()}
+
+
+def seen_and_unseen(products: Sequence[str], seen: Collection[str]) -> dict[str, np.ndarray]:
+    """Which crops are of each kind, if both occur."""
     known = set(seen)
     is_seen = np.array([product in known for product in products])
-    if is_seen.any() and not is_seen.all():
-        result |= {"seen": of_part(hits, products, is_seen), "unseen": of_part(hits, products, ~is_seen)}
-    return result
+    return {"seen": is_seen, "unseen": ~is_seen} if is_seen.any() and not is_seen.all() else {}
 
 
 def of_part(hits: np.ndarray, products: Sequence[str], chosen: np.ndarray) -> dict[str, Any]:

@@ -64,7 +64,8 @@ def to_onnx(network: torch.nn.Module, size: int, about: dict[str, object]) -> by
     import_extra("onnxscript", "export")
     if sum(weights.nbytes for weights in network.state_dict().values()) > 2_000_000_000:
         raise UserError("this model is over the 2 GB that one ONNX file can hold")
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    for library in ("torch.onnx", "onnx_ir"):
+        logging.getLogger(library).setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(
             network.eval(),

@@ -53,7 +53,7 @@ def check_data(flags: Flags, catalog: bool = True, crops: bool = True) -> None:
 
 
 def check_tables(data: Path, reading: Reading, catalog: bool, crops: bool) -> None:
-    """They are read again later. So folders of images, which can take minutes to list, are left until then."""
+    """They are read again later. A folder for each product can take minutes to walk, so that is left until then."""
     is_folder = (source := find_catalog(data)) and source.is_dir()
     with quietly():
         known = list_catalog(data, reading).ids if catalog and not is_folder else []

@@ -39,6 +39,16 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
 
 
+def use_one_heap() -> None:
+    """glibc gives further threads heaps of their own, from which it hands memory back whatever it has been told.
+
+    That costs an encoder on such a thread a seventh of its speed. Call this before any thread has started.
+    """
+    arena_max = -8
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(arena_max, 1)
+
+
 class Parser(argparse.ArgumentParser):
     """Once it has parsed a command line, the library's notes and progress go to standard error."""
 

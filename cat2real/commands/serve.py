@@ -3,6 +3,7 @@
 import os
 import socket
 
+from cat2real.commands.console import use_one_heap
 from cat2real.commands.flags import Flags
 from cat2real.commands.opening import open_recognizer
 from cat2real.data.catalog import data_folder
@@ -12,6 +13,7 @@ from cat2real.recognition.index_file import data_of
 
 
 def serve(flags: Flags) -> None:
+    use_one_heap()
     uvicorn = import_extra("uvicorn", "serve")
     for module in ("fastapi", "python_multipart"):
         import_extra(module, "serve")

@@ -18,7 +18,7 @@ from torch.nn.functional import normalize
 import common
 import stage2
 import stage3
-from cat2real.commands.console import keep_freed_memory
+from cat2real.commands.allocator import keep_freed_memory
 from cat2real.errors import import_extra
 from cat2real.model.checkpoints import read_record
 from cat2real.model.devices import mixed_precision

@@ -1,10 +1,8 @@
 """What every command shares: messages, progress bars, tables, and how a mistake ends it."""
 
 import argparse
-import ctypes
 import io
 import logging
-import platform
 import sqlite3
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -13,6 +11,7 @@ from typing import Any
 from tqdm import tqdm
 
 from cat2real import feedback
+from cat2real.commands.allocator import keep_freed_memory
 from cat2real.errors import UserError
 
 
@@ -27,26 +26,6 @@ def run_command(main: Callable[[], object]) -> None:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit("interrupted")
-
-
-def keep_freed_memory() -> None:
-    """glibc hands every large tensor back to the kernel and faults it in again. Keep 1 GB.
-
-    Up to version 2.34 it refuses the first setting, and the second alone would switch off its own tuning.
-    """
-    trim_threshold, mmap_threshold = -1, -3
-    if platform.libc_ver()[0] == "glibc" and ctypes.CDLL(None).mallopt(mmap_threshold, 1 << 27):
-        ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
-
-
-def use_one_heap() -> None:
-    """glibc gives further threads heaps of their own, from which it hands memory back whatever it has been told.
-
-    That costs an encoder on such a thread a seventh of its speed. Call this before any thread has started.
-    """
-    arena_max = -8
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(arena_max, 1)
 
 
 class Parser(argparse.ArgumentParser):

@@ -3,7 +3,7 @@
 import os
 import socket
 
-from cat2real.commands.console import use_one_heap
+from cat2real.commands.allocator import use_one_heap
 from cat2real.commands.flags import Flags
 from cat2real.commands.opening import open_recognizer
 from cat2real.data.catalog import data_folder

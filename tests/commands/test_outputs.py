@@ -12,7 +12,7 @@ from kit import (
 )
 
 from cat2real import UserError
-from cat2real.commands import console
+from cat2real.commands import allocator
 from cat2real.data.writing import whole_file, write_text
 from cat2real.model.checkpoints import save_checkpoint
 
@@ -90,9 +90,9 @@ def test_a_checkpoint_needs_no_temporary_folder_and_maps_no_file(models, tmp_pat
 
 def test_an_older_glibc_keeps_its_own_tuning(monkeypatch):
     asked = []
-    monkeypatch.setattr(console.platform, "libc_ver", lambda: ("glibc", "2.31"))
+    monkeypatch.setattr(allocator.platform, "libc_ver", lambda: ("glibc", "2.31"))
     monkeypatch.setattr(
-        console.ctypes, "CDLL", lambda _: SimpleNamespace(mallopt=lambda name, _: asked.append(name) or 0)
+        allocator.ctypes, "CDLL", lambda _: SimpleNamespace(mallopt=lambda name, _: asked.append(name) or 0)
     )
-    console.keep_freed_memory()
+    allocator.keep_freed_memory()
     assert asked == [-3]  # it refuses the mmap threshold, so the trim threshold is not set

@@ -142,11 +142,11 @@ class Recognizer:
     def matches(
         self, vectors: Tensor, top: int, scope: frozenset[str] | None, places: Sequence[Place], reviewed: bool = True
     ) -> list[list[Match]]:
-        """Each crop's nearest products, in the order that its shelf suggests."""
+        """Each crop's nearest products, `top` at least, in the order that its shelf suggests."""
         queries = self.gallery.queries(vectors)
-        if not (self.model.uses_shelves and any(places)):
-            return self.gallery.matches(queries, top, scope, reviewed)
         found = self.gallery.matches(queries, max(top, FEW), scope, reviewed)
+        if not (self.model.uses_shelves and any(places)):
+            return found
         products = np.array([[match.product_id for match in own] for own in found])
         scores = np.array([[match.score for match in own] for own in found])
         scores = in_context(places, queries.numpy(), products, scores, self.model.record["heights"])

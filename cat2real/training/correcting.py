@@ -35,5 +35,5 @@ def correct(feeder: Feeder, data: Any, kept: np.ndarray, crowding: float, most: 
 
 def readable(vectors: Tensor, labels: np.ndarray) -> tuple[Tensor, np.ndarray]:
     """A file that has gone bad during the run has a vector of zeros, which must not enter any mean."""
-    is_read = vectors.any(dim=-1) if len(labels) else torch.zeros(0, dtype=torch.bool)
-    return vectors[is_read], labels[is_read.numpy()]
+    rows = np.flatnonzero(vectors.any(dim=-1).numpy())
+    return vectors[rows], labels[rows]

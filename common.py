@@ -1,7 +1,7 @@
 """The Cat2Real method, whole and in the paper's order. The stage files add who is sampled against whom.
 
 It imports nothing else of this project, so it can be copied anywhere: see examples/by_hand.py.
-What you edit here is what the stage scripts run, except where a comment says "plain form".
+What you edit here is what the stage scripts run. If an edit cannot run, they stop at once and say why.
 Vectors are of unit length, so a dot product is the cosine similarity.
 """
 
@@ -11,6 +11,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -55,6 +56,41 @@ class Recipe:
         return self.batch * self.accumulate
 
 
+# --preset changes these settings. Those that Recipe lacks are in cat2real/training/settings.py.
+PRESETS: dict[str, dict[str, Any]] = {
+    "paper": dict(
+        backbone="facebook/dinov3-vitl16-pretrain-lvd1689m",
+        size=384,
+        batch=16,
+        accumulate=8,
+        base_rate=1e-5,
+        neighbors=50,
+        threshold=0.85,
+        augment=1.0,
+        correction="off",
+    ),
+    # The same stages, sampling and loop, but for these differences. docs/beyond.md explains each.
+    "best": dict(
+        backbone="google/siglip2-base-patch16-224",
+        train_blocks=0,  # only the heads train, so the frozen network sees each image once
+        head="attention+words",  # NetVLAD heads beside SigLIP's own: cat2real/model/netvlad.py
+        loss="softmax",  # in the place of Eq. 2: cat2real/training/losses.py
+        batch=64,
+        base_rate=1.2e-3,
+        augment=0.0,
+        augment_crops=0.0,
+        catalog_queries="scenes",  # in the place of `augment`: cat2real/data/images/scenes.py
+        copies=4,
+        least_queries=1024,
+        rivals=1000,  # hard negatives among the products with no crops: cat2real/training/mining.py
+        most_images=10_000,
+        crowding=0.55,  # against hubness: cat2real/model/correction.py
+        shelf_context="on",  # cat2real/model/context.py
+    ),
+}
+PRESETS["fast"] = PRESETS["best"] | dict(patches=84, head="words")  # token pruning: cat2real/model/pruning.py
+
+
 class CannotTrain(ValueError):
     """The data and the recipe do not go together."""
 
@@ -71,7 +107,9 @@ class Picture(NamedTuple):
 class Dataset:
     """Products are numbered from 0. A product's images lie side by side, its primary image first."""
 
-    def __init__(self, images: Sequence[Picture], crops: Sequence[Picture], categories: dict[str, str]) -> None:
+    def __init__(
+        self, images: Sequence[Any], crops: Sequence[Any], categories: dict[str, str], stand_ins: Any = None
+    ) -> None:
         self.ids = list(dict.fromkeys(image.product for image in images))
         self.number = {product: i for i, product in enumerate(self.ids)}
         self.categories = [categories.get(product) for product in self.ids]
@@ -82,7 +120,7 @@ class Dataset:
         self.crops = list(crops)
         self.queries = self.crops + [self.images[i] for i in self.primary]  # packshots can stand in for crops
         self.labels = np.array([self.number[query.product] for query in self.queries])  # query -> product
-        self.stand_ins = np.arange(len(self.ids))  # the products whose packshots do
+        self.stand_ins = np.arange(len(self.ids)) if stand_ins is None else stand_ins  # the products whose packshots do
 
     def views(self, product: int) -> range:
         return range(self.primary[product], self.primary[product] + self.counts[product])
@@ -93,7 +131,7 @@ class Dataset:
 
 
 def read_dataset(folder: str | Path, split: str) -> Dataset:
-    """Plain form, for clean tables of whole images. The scripts use cat2real/data, which a test holds equal."""
+    """Plain form, for clean tables of whole images. The scripts use cat2real/data; a test holds it equal."""
 
     def rows(table: str) -> list[dict[str, str]]:
         with open(Path(folder, table), encoding="utf-8-sig", newline="") as file:
@@ -182,7 +220,7 @@ def augmented(image: Image.Image, item: Input, how: Callable[..., Image.Image] |
 
 
 def render(item: Input, size: int) -> Image.Image:
-    """Plain form. The scripts read files with cat2real/data, which also trims margins and turns photos upright."""
+    """Plain form. The scripts use cat2real/data/images, which also trims margins and turns photos upright."""
     image = ImageOps.contain(Image.open(item.picture.path).convert("RGB"), (size, size))
     return ImageOps.pad(augmented(image, item), (size, size), color="white")
 
@@ -244,8 +282,8 @@ class Ranking(NamedTuple):
 def rank_products(queries: Tensor, images: Tensor, owner: np.ndarray, top: int = 5) -> Ranking:
     """The `top` distinct products for each query, each scored by its best image.
 
-    evaluate.py runs this plain form. Validation and recognize.py run the faster one in
-    cat2real/model/search.py, which a test holds equal.
+    evaluate.py runs this plain form. So does validation, once it is edited; until then it runs the
+    faster one in cat2real/model/search.py, which a test holds equal. recognize.py always runs that.
     """
     top, owners = min(top, len(np.unique(owner))), torch.from_numpy(owner)
     scores = torch.empty(len(queries), top)
@@ -286,7 +324,7 @@ def triplet_losses(triplets: Sequence[Triplet], row: dict[Input, int], vectors: 
 
 # ---- Eq. 3: the negative product ----
 
-Rule = Callable[[Dataset, np.ndarray, Generator], np.ndarray]  # gives another product for each of some products
+NegativeRule = Callable[[Dataset, np.ndarray, Generator], np.ndarray]  # another product for each of some products
 
 
 def rank_probabilities(n: int) -> np.ndarray:
@@ -319,13 +357,17 @@ def same_category(data: Dataset, products: np.ndarray, rng: Generator) -> np.nda
     return others
 
 
-def negative_rule(recipe: Recipe, usual: Rule) -> Rule:
+def negative_rule(recipe: Recipe, usual: NegativeRule) -> NegativeRule:
     """The stage's own rule, unless one of Table 3's ablations takes its place."""
-    rules: dict[str, Rule] = {"category": same_category, "random": any_product}
-    return rules.get(recipe.negative_products, usual)
+    rules: dict[str, NegativeRule] = {"similar": usual, "category": same_category, "random": any_product}
+    if recipe.negative_products not in rules:
+        raise CannotTrain(f"--negative-products {recipe.negative_products}: choose from {', '.join(rules)}")
+    return rules[recipe.negative_products]
 
 
-def draw_negatives(rule: Rule, data: Dataset, products: np.ndarray, rng: Generator, count: int = 1) -> np.ndarray:
+def draw_negatives(
+    rule: NegativeRule, data: Dataset, products: np.ndarray, rng: Generator, count: int = 1
+) -> np.ndarray:
     """[products, count] draws by `rule`. One whose packshot is also the query's product's is drawn again."""
     products = products.repeat(count)
     negatives, again = rule(data, products, rng), np.arange(len(products))
@@ -449,8 +491,8 @@ class Update(NamedTuple):
 def plain_backward(triplets: Sequence[Triplet], encode: Any, losses: Any, recipe: Recipe) -> float:
     """Add the gradient of the summed loss to the weights' `grad`, one mini-batch at a time.
 
-    Plain form. When most triplets meet the margin, and unless given --plain, the scripts take the
-    same gradient with cat2real/training/fast.py, which a test holds equal.
+    Plain form. While it is unedited and most triplets meet the margin, the scripts take the same
+    gradient faster with cat2real/training/step.py, which a test holds equal.
     """
     total = 0.0
     for start in range(0, len(triplets), recipe.batch):
@@ -474,6 +516,7 @@ def train(
     losses: Callable[..., Tensor] = triplet_losses,
     backward: Callable[..., float] = plain_backward,
     optimizer: torch.optim.Optimizer | None = None,
+    foresee: Callable[[list[Triplet]], None] | None = None,  # is shown each update one update early
     done: int = 0,
 ) -> Iterator[Update]:
     """Train, and yield after each update."""
@@ -486,12 +529,18 @@ def train(
     optimizer = optimizer or make_optimizer(encoder, recipe)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda i: warmup_cosine(done + i, steps, recipe.warmup))
 
-    for step in range(done, steps):
+    @lru_cache(maxsize=2)
+    def draw(epoch: int) -> Draw:
+        return sample(np.random.default_rng([recipe.seed, stage, epoch]))  # new triplets for each epoch
+
+    def batch(step: int) -> Draw:
         epoch, place = divmod(step, per_epoch)
-        if place == 0 or step == done:
-            draw = sample(np.random.default_rng([recipe.seed, stage, epoch]))  # new triplets for each epoch
-        batch = Draw(*(column[place * size : (place + 1) * size] for column in draw))
-        triplets = make_triplets(data, choose(batch) if choose else batch, recipe, stage, step)
+        return Draw(*(column[place * size : (place + 1) * size] for column in draw(epoch)))
+
+    for step in range(done, steps):
+        if foresee and step + 1 < steps:
+            foresee(make_triplets(data, batch(step + 1), recipe, stage, step + 1))
+        triplets = make_triplets(data, choose(batch(step)) if choose else batch(step), recipe, stage, step)
 
         loss = backward(triplets, encode or encoder, losses, recipe)  # forward, Eq. 2, backward
         for gradient in gradients:
@@ -500,4 +549,4 @@ def train(
         optimizer.step()
         optimizer.zero_grad(set_to_none=False)
         schedule.step()
-        yield Update(step + 1, steps, place + 1 == per_epoch, loss / len(triplets), float(norm))
+        yield Update(step + 1, steps, (step + 1) % per_epoch == 0, loss / len(triplets), float(norm))

@@ -6,31 +6,27 @@ Reads a model and a data folder. Prints the figures, and can write them as JSON 
 """
 
 if __name__ == "__main__":  # answer --help, and any mistake, before the slow imports
-    from cat2real.commands.early import check_evaluate, run_command
+    from cat2real.commands.evaluate_flags import check_evaluate, run_command
 
-    check_evaluate(__doc__)
+    check_evaluate(__doc__, __file__)
 
 import numpy as np
-from torch import Tensor
 
-from common import Ranking, rank_products
+from common import rank_products
 
 
-def score(
-    crops: Tensor, labels: np.ndarray, images: Tensor, owner: np.ndarray
-) -> tuple[Ranking, np.ndarray, np.ndarray]:
-    """The ranking, and for each crop whether its product comes first, and whether it is among the first five."""
-    ranking = rank_products(crops, images, owner, top=5)  # Eq. 1
-    hits = ranking.products == labels[:, None]
+def score(ranked: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each crop, whether its product is the first of its five `ranked` products, and whether it is among them."""
+    hits = ranked == labels[:, None]
     top1 = hits[:, 0]
     top5 = hits.any(axis=1)
-    return ranking, top1, top5
+    return top1, top5
 
 
 def main(argv: list[str] | None = None) -> None:
     from cat2real.commands.evaluate import evaluate  # flags, embedding, averages, intervals and the report
 
-    evaluate(score, __doc__, argv)
+    evaluate(rank_products, score, __doc__, __file__, argv)  # rank_products is Eq. 1
 
 
 if __name__ == "__main__":

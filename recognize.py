@@ -4,7 +4,9 @@ python recognize.py --help
 """
 
 from cat2real.commands.console import run_command
+from cat2real.commands.early import note_edits
 from cat2real.commands.recognize import main
 
 if __name__ == "__main__":
+    note_edits(__file__)
     run_command(main)

@@ -35,22 +35,26 @@ def sample(data: Dataset, recipe: Recipe, rng: Generator) -> Draw:
 
 
 def main(argv: list[str] | None = None) -> None:
-    from cat2real.commands import stages  # flags, files, the cache and resuming
+    from cat2real.commands.stages import open_run  # flags, files, the cache, the log and resuming
 
-    with stages.open_stage(1, __doc__, common, argv) as flags:
+    with open_run(1, __doc__, __file__, argv, Recipe, common.PRESETS, common.CannotTrain) as run:
         # Read the backbone and the data.
-        model = stages.read_model(flags)
-        data, recipe, trainer, files = stages.prepare(flags, model, common, globals())
-        files.write_dropped()
+        encoder, recipe, pictures = run.read(common.freeze_lower_half, common.augmented)
+        data = Dataset(*pictures)
+        measure = partial(common.similarities, data, run.embed, recipe, encoder.device)
+        run.folder.write_dropped()
 
-        # Train.
-        rule = partial(sample, data, recipe)
-        outcome = trainer.run(partial(common.train, trainer.encoder, data, recipe, 1, rule), rule)
+        # Train. The trainer logs, validates, and saves what a killed run needs to go on.
+        optimizer = common.make_optimizer(encoder, recipe)
+        trainer = run.trainer(data, optimizer, common.plain_backward, common.number_inputs, common.rank_products)
+        updates = common.train(encoder, data, recipe, 1, partial(sample, data, recipe), **trainer.loop_options())
+        for update in trainer.with_progress(updates):
+            trainer.record(update)
+        trainer.keep_best_weights()
 
         # Write enc1.pt, ps1.npz and is1.npz.
-        files.write_checkpoint(outcome)
-        files.write_similarities(partial(common.similarities, data, trainer.embed, recipe, trainer.device))
-        stages.announce(files, outcome)
+        run.write_checkpoint(encoder, trainer)
+        run.folder.write_similarities(measure)
 
 
 if __name__ == "__main__":

@@ -37,28 +37,32 @@ def sample(data: Dataset, recipe: Recipe, similar: Similarities, kept: np.ndarra
 
 
 def main(argv: list[str] | None = None) -> None:
-    from cat2real.commands import stages  # flags, files, the cache and resuming
+    from cat2real.commands.stages import open_run  # flags, files, the cache, the log and resuming
 
-    with stages.open_stage(2, __doc__, common, argv) as flags:
+    with open_run(2, __doc__, __file__, argv, Recipe, common.PRESETS, common.CannotTrain) as run:
         # Read enc1.pt, its data, ps1.npz and is1.npz.
-        model = stages.read_model(flags)
-        data, recipe, trainer, files = stages.prepare(flags, model, common, globals())
-        measure = partial(common.similarities, data, trainer.embed, recipe, trainer.device)
-        similar = common.Similarities(*files.read_similarities(if_stale=measure))
+        encoder, recipe, pictures = run.read(common.freeze_lower_half, common.augmented)
+        data = Dataset(*pictures)
+        measure = partial(common.similarities, data, run.embed, recipe, encoder.device)
+        similar = Similarities(*run.folder.read_similarities(if_stale=measure))
 
         # Keep a crop if its best IS is at least T.
         best = similar.scores.max(axis=1)
         kept = common.passes_filter(best, recipe.threshold, recipe.drop_share)
-        dropped = files.write_dropped(best, kept)
+        run.folder.write_dropped(best, kept)
 
-        # Train.
+        # Train. The trainer logs, validates, and saves what a killed run needs to go on.
+        optimizer = common.make_optimizer(encoder, recipe)
+        trainer = run.trainer(data, optimizer, common.plain_backward, common.number_inputs, common.rank_products)
         rule = partial(sample, data, recipe, similar, kept)
-        outcome = trainer.run(partial(common.train, trainer.encoder, data, recipe, 2, rule), rule)
+        updates = common.train(encoder, data, recipe, 2, rule, **trainer.loop_options())
+        for update in trainer.with_progress(updates):
+            trainer.record(update)
+        trainer.keep_best_weights()
 
         # Write enc2.pt, ps2.npz and is2.npz.
-        files.write_checkpoint(outcome, dropped)
-        files.write_similarities(measure)
-        stages.announce(files, outcome)
+        run.write_checkpoint(encoder, trainer)
+        run.folder.write_similarities(measure)
 
 
 if __name__ == "__main__":

@@ -27,10 +27,10 @@ def sample(data: Dataset, recipe: Recipe, similar: Similarities, kept: np.ndarra
 
     # Negative product: drawn by Eq. 3 over PS.
     rule = common.negative_rule(recipe, partial(common.similar_product, similar.neighbors))
-    rivals = common.draw_negatives(rule, data, products, rng, recipe.negatives)
+    others = common.draw_negatives(rule, data, products, rng, recipe.negatives)
 
     view = common.best_view(similar, queries) if recipe.views == "fixed" else 0  # "fixed" is stage 2's way
-    return Draw(queries, data.primary[products] + view, data.primary[rivals])
+    return Draw(queries, data.primary[products] + view, data.primary[others])
 
 
 def nearest_views(data: Dataset, embed: Embed, draw: Draw) -> Draw:
@@ -59,29 +59,32 @@ def nearest_views(data: Dataset, embed: Embed, draw: Draw) -> Draw:
 
 
 def main(argv: list[str] | None = None) -> None:
-    from cat2real.commands import stages  # flags, files, the cache and resuming
+    from cat2real.commands.stages import open_run  # flags, files, the cache, the log and resuming
 
-    with stages.open_stage(3, __doc__, common, argv) as flags:
+    with open_run(3, __doc__, __file__, argv, Recipe, common.PRESETS, common.CannotTrain) as run:
         # Read enc2.pt, its data, ps2.npz and is2.npz.
-        model = stages.read_model(flags)
-        data, recipe, trainer, files = stages.prepare(flags, model, common, globals())
-        measure = partial(common.similarities, data, trainer.embed, recipe, trainer.device)
-        similar = common.Similarities(*files.read_similarities(if_stale=measure))
+        encoder, recipe, pictures = run.read(common.freeze_lower_half, common.augmented)
+        data = Dataset(*pictures)
+        measure = partial(common.similarities, data, run.embed, recipe, encoder.device)
+        similar = Similarities(*run.folder.read_similarities(if_stale=measure))
 
         # Filter all the original crops again.
         best = similar.scores.max(axis=1)
         kept = common.passes_filter(best, recipe.threshold, recipe.drop_share)
-        dropped = files.write_dropped(best, kept)
+        run.folder.write_dropped(best, kept)
 
-        # Train.
+        # Train. The trainer logs, validates, and saves what a killed run needs to go on.
+        optimizer = common.make_optimizer(encoder, recipe)
+        trainer = run.trainer(data, optimizer, common.plain_backward, common.number_inputs, common.rank_products)
         rule = partial(sample, data, recipe, similar, kept)
-        choose = partial(nearest_views, data, trainer.embed_for_step) if recipe.views == "dynamic" else None
-        outcome = trainer.run(partial(common.train, trainer.encoder, data, recipe, 3, rule, choose), rule)
+        choose = partial(nearest_views, data, trainer.step.embed) if recipe.views == "dynamic" else None
+        updates = common.train(encoder, data, recipe, 3, rule, choose, **trainer.loop_options())
+        for update in trainer.with_progress(updates):
+            trainer.record(update)
+        trainer.keep_best_weights()
 
         # Write enc3.pt. The correction goes beyond the paper; --correction off leaves it out.
-        outcome = trainer.add_correction(outcome, kept)
-        files.write_checkpoint(outcome, dropped)
-        stages.announce(files, outcome)
+        run.write_checkpoint(trainer.corrected_encoder(kept), trainer)
 
 
 if __name__ == "__main__":

@@ -1,3 +1,3 @@
-from cat2real.commands.launcher import main
+from cat2real.commands.console import launch
 
-main()
+launch()

@@ -16,7 +16,7 @@ import evaluate
 from cat2real.commands import recognize
 from cat2real.commands.console import Parser, run_command, table
 from cat2real.data.loading import load_data
-from cat2real.evaluation.models import score_model
+from cat2real.evaluation.models import Scoring, score_model
 from cat2real.evaluation.scores import interval
 from cat2real.model.checkpoints import load_model
 from experiments.variants import Rows, rows_of, write_rows
@@ -64,7 +64,8 @@ def main() -> None:
         rows.append([name, precision, with_interval(is_ok[indexed], truth[indexed])])
         if not absent:
             data = load_data(root, splits=["test"])
-            ranking = score_model("", checkpoint, data, "test", evaluate.score, float(args.cache_gb)).ranking
+            scoring = Scoring(evaluate.rank_products, evaluate.score)
+            ranking = score_model("", checkpoint, data, "test", scoring, float(args.cache_gb)).ranking
             same = np.sum(np.array(data.catalog.ids)[ranking.products[:, 0]] == answers)
             print(f"predict and evaluate agree on {same} of {len(test)} photos\n")
     print(table(["index, calibrated for 0.95", "precision", "coverage"], rows), end="\n\n", flush=True)

@@ -21,11 +21,11 @@ import stage3
 from cat2real.commands.console import Parser, run_command, table
 from cat2real.commands.flags import reading_of
 from cat2real.commands.stage_flags import stage_parser
-from cat2real.data.ids import read_ids
 from cat2real.data.loading import load_data
+from cat2real.data.tables.ids import read_ids
 from cat2real.data.writing import write_text
-from cat2real.extensions.correction import Correction
 from cat2real.model.checkpoints import Model, load_checkpoint, load_model
+from cat2real.model.correction import Correction
 from cat2real.model.encoder import Encoder
 from cat2real.model.search import search
 
@@ -40,7 +40,9 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--fold", type=int, choices=range(FOLDS), default=0, help="which quarter to hold out")
     parser.add_argument("--exclude-products", type=Path, metavar="FILE", help="ids to neither train on nor hold out")
     places, recipe = parser.parse_known_args(argv)
-    args = stage_parser(1, None, common.Recipe).parse_args(recipe, places)  # to read the data as stage 1 will
+    args = stage_parser(1, None, common.Recipe, common.PRESETS).parse_args(
+        recipe, places
+    )  # to read the data as stage 1 will
     data = load_data(args.data, reading_of(args))
     excluded = read_ids(args.exclude_products, data.catalog.ids, reading_of(args)) if args.exclude_products else set()
     train, val = ([crop for crop in data.crops[split] if not crop.problem] for split in ("train", "val"))

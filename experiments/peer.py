@@ -16,8 +16,8 @@ import evaluate
 from cat2real.commands.console import Parser, run_command
 from cat2real.errors import import_extra
 from cat2real.feedback import note
-from cat2real.training.settings import PRESETS
 from cat2real.training.validation import snapshot
+from common import PRESETS
 from experiments.stages import prepared
 
 
@@ -26,10 +26,10 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, required=True, help="of processor time in steps, for each loss")
     args, flags = parser.parse_known_args()
     losses, samplers = (import_extra(f"pytorch_metric_learning.{name}", "peers") for name in ("losses", "samplers"))
-    data, recipe, trainer, files = prepared(1, "--backbone", PRESETS["best"]["backbone"], "--train-blocks", 0, *flags)
+    data, recipe, trainer, folder = prepared(1, "--backbone", PRESETS["best"]["backbone"], "--train-blocks", 0, *flags)
     encoder, pictures = trainer.encoder, data.crops + data.images
     labels, pretrained = np.concatenate([data.labels[: len(data.crops)], data.owner]), snapshot(encoder)
-    trainer.embed(pictures, "caching")
+    trainer.loader.embed(pictures, "caching")
     np.random.seed(recipe.seed)
     for loss in (losses.SupConLoss(temperature=0.05), losses.MultiSimilarityLoss(), losses.TripletMarginLoss(0.2)):
         note(type(loss).__name__)
@@ -41,13 +41,15 @@ def main() -> None:
             while time.process_time() < end:  # 32 products: two crops and a catalog image of each
                 rows = list(sampler)
                 rows += [len(data.crops) + np.random.choice(data.views(p)) for p in np.unique(labels[rows])]
-                vectors = trainer.step.feeder.encode([common.Input(pictures[i]) for i in rows])
+                vectors = trainer.step.loader.encode([common.Input(pictures[i]) for i in rows])
                 optimizer.zero_grad()
                 loss(vectors, torch.from_numpy(labels[rows])).backward()
                 optimizer.step()
-            trainer.end_epoch(quarter)  # validates, and keeps the best weights
-    files.write_checkpoint(trainer.finish(4))
-    evaluate.main(["--ckpt", str(files.output.checkpoint), "--brief"])
+            trainer.done = quarter
+            trainer.end_epoch()  # validates, and keeps the best weights
+    trainer.keep_best_weights()
+    folder.write_checkpoint(encoder, trainer.log.entries)
+    evaluate.main(["--ckpt", str(folder.output.checkpoint), "--brief"])
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ import stage3
 from cat2real import Recognizer
 from cat2real.commands import recognize
 from cat2real.data.annotations import read_boxes
-from cat2real.data.catalog import read_catalog
+from cat2real.data.catalogs import read_catalog
 from cat2real.data.images import photo_slot
 from cat2real.data.loading import load_data
 from cat2real.data.pictures import Picture

@@ -23,8 +23,8 @@ from PIL import Image
 import common
 import stage2
 from cat2real.commands import recognize
-from cat2real.data import copies
-from cat2real.data.catalog import read_catalog
+from cat2real.data.catalogs import read_catalog
+from cat2real.data.images import copies
 from cat2real.data.writing import write_table
 from cat2real.errors import import_extra
 from cat2real.model.embedding import Embedded
@@ -74,13 +74,13 @@ def prepare_epoch(root: Path, scale: float) -> dict[str, float]:
         patch("cat2real.data.loading.file_digest", hash),
         patch("cat2real.data.loading.decode", lambda *_: None),
         patch("cat2real.data.loading.refuse_blank", lambda _: None),
-        patch("cat2real.data.copies.sketch", lambda _: os.urandom(copies.LENGTH)),
+        patch("cat2real.data.images.copies.perceptual_hash", lambda _: os.urandom(copies.LENGTH)),
         patch("cat2real.model.embedding.Embedder.embed", generated_vectors),
     ):
-        data, recipe, trainer, files = prepared(1, *flags)
+        data, recipe, trainer, folder = prepared(1, *flags)
         with patch("common.product_similarity", timed_ps):
-            similar = common.similarities(data, trainer.embed, recipe)
-    files.write_similarities(lambda: similar)
+            similar = common.similarities(data, trainer.loader.embed, recipe)
+    folder.write_similarities(lambda: similar)
     kept = common.passes_filter(similar.scores.max(axis=1), recipe.threshold, recipe.drop_share)
     draw = stage2.sample(data, recipe, similar, kept, np.random.default_rng(0))
     steps = [common.Draw(*(column[i : i + 128] for column in draw)) for i in range(0, len(draw.queries), 128)]
@@ -92,7 +92,7 @@ def prepare_epoch(root: Path, scale: float) -> dict[str, float]:
         with patch("cat2real.model.embedding.load_image", lambda *_: Image.new("RGB", (8, 8))):
             for i, step in enumerate(steps):
                 inputs = common.number_inputs(common.make_triplets(data, step, recipe, 2, i))
-                list(trainer.step.feeder.lower(list(inputs)))
+                list(trainer.step.loader.lower(list(inputs)))
                 resident.append(gigabytes("VmRSS"))
         result["growth"] = resident[-1] - resident[len(resident) // 10]
     return result

@@ -19,7 +19,7 @@ from torchvision.ops import nms
 from cat2real import Recognizer
 from cat2real.commands.console import Parser, run_command, table
 from cat2real.data.annotations import read_boxes
-from cat2real.data.decoding import decode
+from cat2real.data.images.decoding import decode
 from cat2real.data.pictures import Box
 from cat2real.evaluation.detection import DetectionScores, match_boxes
 

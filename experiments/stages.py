@@ -1,10 +1,11 @@
 """A stage's objects, set up as its script sets them up, for the experiments that look inside one."""
 
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import common
-from cat2real.commands import stages
-from cat2real.training.files import StageFiles
+from cat2real.commands.stages import open_run
+from cat2real.training.run_folder import RunFolder
 from cat2real.training.trainer import Trainer
 
 
@@ -12,9 +13,13 @@ class Prepared(NamedTuple):
     data: common.Dataset
     recipe: common.Recipe
     trainer: Trainer
-    files: StageFiles
+    folder: RunFolder
 
 
 def prepared(stage: int, *argv: Any) -> Prepared:
-    with stages.open_stage(stage, "", common, list(map(str, argv))) as flags:
-        return Prepared(*stages.prepare(flags, stages.read_model(flags), common, globals()))
+    script = str(Path(common.__file__).with_name(f"stage{stage}.py"))
+    with open_run(stage, "", script, list(map(str, argv)), common.Recipe, common.PRESETS, common.CannotTrain) as run:
+        encoder, recipe, pictures = run.read(common.freeze_lower_half, common.augmented)
+        data, optimizer = common.Dataset(*pictures), common.make_optimizer(encoder, recipe)
+        trainer = run.trainer(data, optimizer, common.plain_backward, common.number_inputs, common.rank_products)
+        return Prepared(data, recipe, trainer, run.folder)

@@ -2,13 +2,11 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
 from functools import partial
 from multiprocessing import get_context
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -18,14 +16,14 @@ from torch.nn.functional import normalize
 import common
 import stage2
 import stage3
-from cat2real.commands.allocator import keep_freed_memory
+from cat2real.commands.console import keep_freed_memory
 from cat2real.errors import import_extra
 from cat2real.model.checkpoints import read_record
 from cat2real.model.devices import mixed_precision
 from cat2real.model.embedding import Embedder
 from cat2real.streams import batches, in_threads
-from cat2real.training.feeder import Feeder
-from cat2real.training.steps import Step, Totals
+from cat2real.training.loader import Loader
+from cat2real.training.step import Step, Totals
 from experiments.stages import prepared
 from experiments.timing import STEPS, Rows, race, row
 
@@ -37,16 +35,16 @@ class Side:
 
     def __init__(self, ours: bool, stage: int, ckpt: Path, out: str) -> None:
         self.stage = stage
-        self.data, self.recipe, self.trainer, files = prepared(stage, "--ckpt", ckpt, "--out", f"{out}/{stage}-{ours}")
+        self.data, self.recipe, self.trainer, folder = prepared(stage, "--ckpt", ckpt, "--out", f"{out}/{stage}-{ours}")
         data, recipe, encoder, step = self.data, self.recipe, self.trainer.encoder, self.trainer.step
         similar = common.Similarities(
-            *files.read_similarities(partial(common.similarities, data, step.feeder.embed, recipe))
+            *folder.read_similarities(partial(common.similarities, data, step.loader.embed, recipe))
         )
         kept = common.passes_filter(similar.scores.max(axis=1), recipe.threshold, recipe.drop_share)
         self.draw = (stage2 if stage == 2 else stage3).sample(data, recipe, similar, kept, np.random.default_rng(0))
-        self.uncached = Feeder(Embedder(encoder, step.feeder.embedder.halves), common, False, False)
+        self.uncached = Loader(Embedder(encoder, step.loader.embedder.halves), common.augmented, False, False)
         if ours:  # the stage before has met every unaugmented image, and left its frozen half in the cache
-            step.feeder.embed(data.images + data.crops)
+            step.loader.embed(data.images + data.crops)
         self.done = 0
         self.model = copy.deepcopy(encoder.backbone.model)
         # A timed step does all the work of an update, at a rate of zero.
@@ -58,8 +56,8 @@ class Side:
         return common.train(model, self.data, self.recipe, self.stage, lambda _: self.draw, choose, **options)
 
     def our_updates(self, step: Step, optimizer: torch.optim.Optimizer, done: int) -> Iterator[common.Update]:
-        options = dict(encode=step.feeder.encode, backward=step.backward, optimizer=optimizer, done=done)
-        return self.updates(step.encoder, step.embed_for_step, **options)
+        options = dict(encode=step.loader.encode, backward=step.backward, optimizer=optimizer, done=done)
+        return self.updates(step.encoder, step.embed, **options)
 
     def take(self, kind: str, turn: int) -> list[float]:
         """The timed steps are spread over the first epoch; "train" trains up to one. Ours give the active share."""
@@ -73,11 +71,11 @@ class Side:
             embed = torch.no_grad()(lambda pictures: self.encode(list(map(common.Input, pictures))).cpu())
             next(self.updates(self.model, embed, encode=self.encode, losses=losses, optimizer=self.idle, done=i))
         else:
-            feeder = self.uncached if kind == "uncached" else self.trainer.step.feeder
-            step = Step(feeder, self.data, self.trainer.step.extras, always_plain=kind == "all active")
+            loader = self.uncached if kind == "uncached" else self.trainer.step.loader
+            plain = common.plain_backward, common.number_inputs
+            step = Step(loader, self.data, self.trainer.step.extras, *plain, always_plain=kind == "all active")
             step.last = Totals(triplets=1)
-            with patch("cat2real.training.fast.NOTES_BYTES", 0) if kind == "no replay" else nullcontext():
-                next(self.our_updates(step, self.idle, i))
+            next(self.our_updates(step, self.idle, i))
             return [step.last.active / step.last.triplets]
         return []
 
@@ -135,10 +133,9 @@ def race_steps(stage: int, ckpt: Path, folder: str, *sides: Sequence[str]) -> tu
 
 
 def stage2_rows(ckpt: Path, folder: str) -> Rows:
-    seconds, measure = race_steps(2, ckpt, folder, ["fast", "no replay", "uncached", "all active"], BASELINES)
+    seconds, measure = race_steps(2, ckpt, folder, ["fast", "uncached", "all active"], BASELINES)
     size, plain = effective_batch(ckpt), seconds["plain loop"]
     yield from (row(measure, size, seconds["fast"], seconds[name], name) for name in BASELINES)
-    yield row("The same without replay.py", size, seconds["no replay"], plain, "plain loop")
     yield row("The same with --cache-gb 0", size, seconds["uncached"], plain, "plain loop")
     yield row("The step taken when every triplet is active", size, seconds["all active"], plain, "plain loop")
 

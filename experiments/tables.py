@@ -20,7 +20,7 @@ import stage2
 import stage3
 from cat2real.commands.console import Parser, run_command, table
 from cat2real.data.writing import write_json
-from cat2real.training.settings import PRESETS
+from common import PRESETS
 from experiments.variants import data_folder, rows_of
 
 RESULTS = Path(__file__).parent / "results"

@@ -12,14 +12,14 @@ import numpy as np
 from PIL import ImageOps
 
 from cat2real.commands.console import Parser, run_command, table
-from cat2real.data.decoding import decode
+from cat2real.data.images.decoding import decode
+from cat2real.data.images.margins import Trim
 from cat2real.data.loading import load_data
-from cat2real.data.margins import Trim
 from cat2real.data.pictures import Picture
 from cat2real.model.checkpoints import load_model
 from cat2real.model.search import search
 
-WAYS: tuple[Trim, ...] = False, "plain"
+WAYS: tuple[Trim, ...] = "none", "plain"
 
 
 def with_margin(packshots: list[Picture], level: int, folder: str) -> list[Picture]:

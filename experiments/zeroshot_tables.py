@@ -8,8 +8,8 @@ from pathlib import Path
 
 from cat2real.commands import zeroshot
 from cat2real.commands.console import Parser, run_command
-from cat2real.data.catalog import read_catalog
-from cat2real.data.reading import read_text
+from cat2real.data.catalogs import read_catalog
+from cat2real.data.tables.reading import read_text
 from cat2real.data.writing import write_table
 from cat2real.training.settings import DEFAULT_BACKBONE
 

@@ -15,8 +15,10 @@ from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 import common
+import evaluate
+from cat2real.evaluation.scores import as_hits
 from cat2real.model.checkpoints import load_model
-from cat2real.training.parts import trainable_encoder
+from cat2real.training.setup import trainable_encoder
 from experiments.stages import prepared
 
 ROOT = Path(__file__).parent.parent
@@ -130,7 +132,11 @@ start = prepared
 
 def encoder_of(model, blocks=None, head="whole", size=32):
     """As a stage would set it up."""
-    return trainable_encoder(load_model(str(model), size).encoder, common, blocks, head)
+    return trainable_encoder(load_model(str(model), size).encoder, common.freeze_lower_half, blocks, head)
+
+
+def hits_of(ranked, labels):
+    return as_hits(*evaluate.score(ranked, labels))
 
 
 def without_val(data):

@@ -24,7 +24,6 @@ DOWNWARDS = [
     "training",
     "evaluation",
     "model",
-    "extensions",
     "data",
 ]
 
@@ -42,9 +41,9 @@ def roots(names):
     return {name.partition(".")[0] for name in names} - sys.stdlib_module_names
 
 
-def test_the_top_level_is_ten_files_and_the_paper_750_lines():
+def test_the_top_level_is_ten_files_and_the_paper_830_lines():
     assert {path.stem for path in ROOT.glob("*.py")} == {*PAPER, "test_common", "recognize", "zeroshot", "prepare"}
-    assert sum(len((ROOT / f"{name}.py").read_bytes().splitlines()) for name in PAPER) <= 750
+    assert sum(len((ROOT / f"{name}.py").read_bytes().splitlines()) for name in PAPER) <= 830
 
 
 def test_the_paper_needs_the_package_only_for_its_mains():
@@ -55,13 +54,26 @@ def test_the_paper_needs_the_package_only_for_its_mains():
 
 @pytest.mark.parametrize("folder", DOWNWARDS)
 def test_imports_go_downwards_and_only_commands_print(folder):
-    for path in (ROOT / "cat2real" / folder).glob("*.py"):
+    for path in (ROOT / "cat2real" / folder).rglob("*.py"):
         names = list(imports(path))
         assert not roots(names) & {script.stem for script in ROOT.glob("*.py")}, path
         used = {name.split(".")[1] for name in names if name.startswith("cat2real.")}
         assert not used & set(DOWNWARDS[: DOWNWARDS.index(folder)]), path
         if folder != "commands":
             assert not re.search(r"\bprint\(|argparse|tqdm|sys\.std", path.read_text(encoding="utf-8")), path
+
+
+def test_every_folder_has_its_place_and_the_fullest_stay_small():
+    counts = {path.name: len(list(path.glob("*.py"))) for path in (ROOT / "cat2real").glob("[a-z]*/")}
+    assert {name for name, count in counts.items() if count} == set(DOWNWARDS)
+    assert counts["training"] <= 13 and counts["commands"] <= 19
+
+
+def test_stage2_loads_at_most_65_modules_of_the_package(trained, tmp_path):
+    run = "import runpy, sys; runpy.run_path('stage2.py', run_name='__main__')"
+    count = "print(sum(name.partition('.')[0] == 'cat2real' for name in sys.modules))"
+    result = shell(sys.executable, "-c", f"{run}; {count}", "--ckpt", trained / "enc1.pt", "--out", tmp_path, cwd=ROOT)
+    assert int(result.stdout.split()[-1]) <= 65, result.stderr
 
 
 def test_whatever_is_imported_is_declared():

@@ -9,17 +9,13 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from kit import (
-    call,
-    pattern,
-    read_csv,
-)
+from kit import call, pattern, read_csv
 from PIL import ImageOps
 from safetensors.torch import load_file
 from torch.nn.functional import normalize
 
 from cat2real import Recognizer
-from cat2real.model.checkpoints import load_checkpoint, load_model
+from cat2real.model.checkpoints import VERSION, load_checkpoint, load_model
 
 PREPROCESSING = dict(size=32, mean=[0.5] * 3, std=[0.5] * 3, trim=True)
 SETTINGS = dict(backbone="gone", size=32, train_blocks=None, epochs=1, batch=8, accumulate=1, base_rate=4e-4)
@@ -71,9 +67,11 @@ def test_a_corrected_checkpoint_and_its_calibrated_index(models, data, tmp_path,
             db.execute("INSERT INTO images VALUES (?, ?, ?, '', 0, '', ?, ?)", values)
         place = dict(name="/moved/enc3.pt", beside="enc3.pt", preprocessing=PREPROCESSING, fingerprint=mark)
         rule = dict(rule=[1, 0, 0.999], precision=0.95, missing_share=0.2, prototypes=0)
-        facts = dict(model=place, width=32, root=str(data), columns=None, photos=0, syncs=1)
-        facts["calibration"] = rule | {"products": [f"p{p}" for p in range(6)]}
-        db.executemany("INSERT INTO facts VALUES (?, ?)", [(name, json.dumps(value)) for name, value in facts.items()])
+        metadata = dict(model=place, width=32, root=str(data), columns=None, photos=0, syncs=1)
+        metadata["calibration"] = rule | {"products": [f"p{p}" for p in range(6)]}
+        db.executemany(
+            "INSERT INTO facts VALUES (?, ?)", [(name, json.dumps(value)) for name, value in metadata.items()]
+        )
 
     known, stranger = Recognizer(tmp_path / "index").predict([pattern(7), pattern(70)])
     assert known.matches[0][:3] == ("p3", "product 3", pytest.approx(1, abs=1e-5))
@@ -97,7 +95,7 @@ def test_a_stage_goes_on_from_a_checkpoint_and_its_similarities(models, data, tm
     call("stage2", "--ckpt", tmp_path / "enc1.pt")
     assert "stale" not in capsys.readouterr().err
     assert [row["image"][-8:] for row in read_csv(tmp_path / "dropped2.csv")] == ["p1-2.png"]
-    assert torch.load(tmp_path / "enc2.pt", weights_only=True)["version"] == 1
+    assert torch.load(tmp_path / "enc2.pt", weights_only=True)["version"] == VERSION
 
 
 def test_a_format_2_checkpoint_gives_its_vectors(models, data, tmp_path):
@@ -123,7 +121,7 @@ def test_a_format_2_checkpoint_gives_its_vectors(models, data, tmp_path):
     tensors = [*load_file(models["dinov2"] / "model.safetensors").values(), *head.values()]
     assert encoder.fingerprint() == fingerprint(tensors, ["dinov2", PREPROCESSING, "middle"])  # its indexes store this
     call("stage2", "--ckpt", tmp_path / "enc.pt")
-    assert torch.load(tmp_path / "enc2.pt", weights_only=True)["version"] == 2
+    assert torch.load(tmp_path / "enc2.pt", weights_only=True)["version"] == VERSION
 
 
 def test_a_stored_model_keeps_its_way_of_trimming(models, data, tmp_path):
@@ -143,4 +141,4 @@ def test_an_index_of_a_frozen_backbone_keeps_its_way_of_trimming(models, data, t
         call("recognize", *flags)
     capsys.readouterr()
     call("recognize", *flags)
-    assert "embedded: 0" in capsys.readouterr().out and Recognizer(tmp_path / "index").model.encoder.trim is True
+    assert "embedded: 0" in capsys.readouterr().out and Recognizer(tmp_path / "index").model.encoder.trim == "white"

@@ -1,18 +1,24 @@
-"""What every command shares: messages, progress bars, tables, and how a mistake ends it."""
+"""What every command shares: how it starts, its messages, progress bars and tables, and how a mistake ends it."""
 
 import argparse
+import ctypes
 import io
 import logging
+import platform
+import runpy
 import sqlite3
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
 from cat2real import feedback
-from cat2real.commands.allocator import keep_freed_memory
 from cat2real.errors import UserError
+
+PACKAGE = Path(__file__).resolve().parent.parent
+SCRIPTS = ("prepare", "stage1", "stage2", "stage3", "evaluate", "recognize", "zeroshot")
 
 
 def run_command(main: Callable[[], object]) -> None:
@@ -60,3 +66,33 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
     return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
+
+
+def keep_freed_memory() -> None:
+    """glibc hands every large tensor back to the kernel and faults it in again. Keep 1 GB.
+
+    Up to version 2.34 it refuses the first setting, and the second alone would switch off its own tuning.
+    """
+    trim_threshold, mmap_threshold = -1, -3
+    if platform.libc_ver()[0] == "glibc" and ctypes.CDLL(None).mallopt(mmap_threshold, 1 << 27):
+        ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
+
+
+def use_one_heap() -> None:
+    """glibc gives further threads heaps of their own, from which it hands memory back whatever it has been told.
+
+    That costs an encoder on such a thread a seventh of its speed. Call this before any thread has started.
+    """
+    arena_max = -8
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(arena_max, 1)
+
+
+def launch() -> None:
+    """The installed command: `cat2real stage1 ...` runs stage1.py. A wheel carries the scripts in cat2real/scripts."""
+    if len(sys.argv) < 2 or sys.argv[1] not in SCRIPTS:
+        print(f"usage: cat2real {'|'.join(SCRIPTS)} [--help] ...")
+        sys.exit(0 if sys.argv[1:] in (["-h"], ["--help"]) else 2)
+    folder = PACKAGE / "scripts" if (PACKAGE / "scripts").is_dir() else PACKAGE.parent  # a wheel, or the checkout
+    sys.path.insert(0, str(folder))
+    runpy.run_path(str(folder / f"{sys.argv.pop(1)}.py"), run_name="__main__")

@@ -6,24 +6,24 @@ from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
-from cat2real.commands.flags import Flags, reading_of
-from cat2real.commands.inputs import named_files
+from cat2real.commands.flags import Flags, named_files, reading_of
 from cat2real.commands.results import open_results
 from cat2real.data.annotations import read_boxes
-from cat2real.data.boxes import Named
-from cat2real.data.catalog import read_catalog
-from cat2real.data.columns import BOX
-from cat2real.data.crops import SPLITS
+from cat2real.data.annotations.boxes import Named
+from cat2real.data.annotations.crops import SPLITS
+from cat2real.data.catalogs import read_catalog
 from cat2real.data.pictures import BadImage, Box, box_cells
+from cat2real.data.tables.columns import BOX
 from cat2real.data.writing import exclusive, write_json
 from cat2real.errors import UserError
 from cat2real.evaluation.detection import DetectionScores
 from cat2real.feedback import note, progress
 from cat2real.model.backbones import load_backbone
 from cat2real.model.devices import choose_device, describe_device
+from cat2real.model.files import ResumeFile
 from cat2real.shelves.detector import CONFIDENCE_WITH_PHOTOS, LOWEST, load_detector, save_detector
 from cat2real.shelves.examples import cut_outs, draw_shelf
-from cat2real.shelves.learning import Resuming, identify
+from cat2real.shelves.learning import identify
 from cat2real.shelves.learning import train_detector as train
 from cat2real.shelves.photos import boxed_photos
 from cat2real.streams import loader_threads
@@ -38,7 +38,8 @@ def train_detector(flags: Flags) -> None:
         backbone = load_backbone(flags.backbone).to(device := choose_device(flags.device))
         boxes = sum(len(photo.boxes) for photo in photos)
         note(f"{len(packs)} packshots, and {boxes} boxes in {len(photos)} photos, on {describe_device(device)}")
-        resuming = Resuming(unfinished, identify(backbone, packs, photos, flags.steps, flags.seed), flags.save_every)
+        identity = {"run": identify(backbone, packs, photos, flags.steps, flags.seed)}
+        resuming = ResumeFile(unfinished, identity, flags.save_every)
         workers = loader_threads(flags.workers)
         detector = train(backbone, partial(draw_shelf, packs, photos), flags.steps, flags.seed, workers, resuming)
         if any(photo.known is None for photo in photos):

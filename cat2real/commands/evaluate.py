@@ -9,23 +9,23 @@ import numpy as np
 from cat2real.commands.console import table
 from cat2real.commands.evaluate_flags import read_evaluate_flags
 from cat2real.commands.flags import Flags, reading_of
-from cat2real.commands.opening import open_recognizer
-from cat2real.data.ids import read_ids
+from cat2real.commands.indexing import open_recognizer
 from cat2real.data.loading import load_data
-from cat2real.data.reading import Reading
+from cat2real.data.tables.ids import read_ids
+from cat2real.data.tables.reading import Reading
 from cat2real.data.writing import write_json
-from cat2real.evaluation.models import Scored, score_model
+from cat2real.evaluation.models import Scored, Scoring, score_model
 from cat2real.evaluation.scores import accuracy, interval, of_part, seen_and_unseen
 from cat2real.model.checkpoints import load_model
 from cat2real.recognition.deployed import score_index
-from cat2real.recognition.index_file import data_of
 from cat2real.reports.evaluation import write_evaluation_report
 
 
-def evaluate(score: Callable[..., Any], doc: str | None, argv: list[str] | None) -> None:
-    """`score` is the function of that name in evaluate.py."""
-    flags = read_evaluate_flags(doc, argv)
-    (*others, main), reading = of_index(flags) if flags.index else of_models(flags, score)
+def evaluate(
+    rank_products: Callable[..., Any], score: Callable[..., Any], doc: str | None, script: str, argv: list[str] | None
+) -> None:
+    flags, scoring = read_evaluate_flags(doc, script, argv), Scoring(rank_products, score)
+    (*others, main), reading = of_index(flags, scoring) if flags.index else of_models(flags, scoring)
     listed = read_ids(flags.subset, main.catalog.ids, reading) if flags.subset else set()
     products = [crop.product for crop in main.crops]
     if (chosen := np.array([product in listed for product in products])).any():
@@ -41,25 +41,26 @@ def evaluate(score: Callable[..., Any], doc: str | None, argv: list[str] | None)
         print(f"\nreport: {flags.report}")
 
 
-def of_models(flags: Flags, score: Callable[..., Any]) -> tuple[list[Scored], Reading]:
+def of_models(flags: Flags, scoring: Scoring) -> tuple[list[Scored], Reading]:
     """The models of --compare, and then the main one."""
     model = load_model(flags.ckpt or flags.backbone, flags.size, flags.device)
     reading = reading_of(flags).over(model.record)
     data = load_data(Path(flags.data or model.record["data"]), reading, [flags.split])
     speed = flags.cache_gb, flags.workers, flags.arithmetic
-    main, others = score_model(str(flags.ckpt or flags.backbone), model, data, flags.split, score, *speed), []
+    main, others = score_model(str(flags.ckpt or flags.backbone), model, data, flags.split, scoring, *speed), []
     for name in flags.compare:
         is_own_backbone = name == model.record.get("settings", {}).get("backbone")  # it sees the same pixels
         size = model.encoder.size if is_own_backbone else None
         other = load_model(name, size, flags.device, model.encoder.trim if is_own_backbone else "plain")
-        others.append(score_model(name, other, data, flags.split, score, *speed))
+        others.append(score_model(name, other, data, flags.split, scoring, *speed))
     return [*others, main], reading
 
 
-def of_index(flags: Flags) -> tuple[list[Scored], Reading]:
+def of_index(flags: Flags, scoring: Scoring) -> tuple[list[Scored], Reading]:
     recognizer = open_recognizer(flags)
-    reading = reading_of(flags).over(recognizer.facts)
-    return [score_index(recognizer, flags.data or data_of(recognizer.facts), reading, flags.split)], reading
+    reading = reading_of(flags).over(recognizer.metadata)
+    data = flags.data or Path(recognizer.metadata["data"])
+    return [score_index(recognizer, data, reading, flags.split, scoring)], reading
 
 
 def describe(figures: dict[str, Any], brief: bool) -> str:

@@ -2,13 +2,32 @@
 
 from pathlib import Path
 
-from cat2real.commands.console import Parser
-from cat2real.commands.flags import Flags, add_model_flags, add_reading_flags, add_speed_flags, check_files
+from cat2real.commands.console import Parser, run_command
+from cat2real.commands.early import PLAIN_FORMS, check_data, refuse_edits
+from cat2real.commands.flags import (
+    Flags,
+    add_model_flags,
+    add_reading_flags,
+    add_speed_flags,
+    add_unused_flag,
+    check_files,
+)
 from cat2real.data.overwriting import FIGURES, REPORT, check_outputs
 from cat2real.errors import UserError
+from cat2real.sources import definitions
+
+IN_AN_INDEX = {"rank_products": "an index is searched by cat2real/model/search.py"}
 
 
-def read_evaluate_flags(doc: str | None, argv: list[str] | None) -> Flags:
+def check_evaluate(doc: str | None, script: str) -> None:
+    def check() -> None:
+        flags = read_evaluate_flags(doc, script, None)
+        check_data(flags, catalog=not flags.index)  # an index has its own
+
+    run_command(check)
+
+
+def read_evaluate_flags(doc: str | None, script: str, argv: list[str] | None) -> Flags:
     parser = Parser(doc)
     flag = parser.add_argument
     add_model_flags(parser).add_argument("--index", type=Path, help="what is deployed: with its calibration and photos")
@@ -21,6 +40,7 @@ def read_evaluate_flags(doc: str | None, argv: list[str] | None) -> Flags:
     flag("--brief", action="store_true", help="leave out the per-category table")
     flag("--json", type=Path, metavar="FILE")
     flag("--report", type=Path, metavar="FILE.html")
+    add_unused_flag(parser)
     add_reading_flags(parser)
     add_speed_flags(parser)
     flags = parser.parse_args(argv)
@@ -32,4 +52,6 @@ def read_evaluate_flags(doc: str | None, argv: list[str] | None) -> Flags:
     check_outputs(
         [(flags.json, FIGURES), (flags.report, REPORT)], [flags.ckpt, flags.index, flags.subset, *flags.compare]
     )
+    unused = PLAIN_FORMS | (IN_AN_INDEX if flags.index else {})
+    refuse_edits(definitions(Path(script).with_name("common.py")), unused, flags.allow_unused)
     return flags

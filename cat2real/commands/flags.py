@@ -1,13 +1,17 @@
-"""Flags that several commands have."""
+"""Flags that several commands have, and the files that they name."""
 
 import argparse
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from cat2real.data.reading import Reading
+from cat2real.data.annotations import read_boxes
+from cat2real.data.annotations.boxes import Named
+from cat2real.data.images.folders import image_files
+from cat2real.data.pictures import Picture
+from cat2real.data.tables.reading import Reading
 from cat2real.errors import UserError
-from cat2real.recognition.index_file import no_such_index
 
 Flags = argparse.Namespace
 
@@ -39,7 +43,8 @@ def encoding(name: str) -> str:
 def check_files(**files: Path | None) -> None:
     for kind, path in files.items():
         if path and not path.is_file():
-            raise no_such_index(path) if kind == "index" else UserError(f"{path}: there is no such {kind}")
+            advice = "; make it with `recognize.py index`" if kind == "index" else ""
+            raise UserError(f"{path}: there is no such {kind}{advice}")
 
 
 def add_reading_flags(parser: argparse.ArgumentParser) -> None:
@@ -90,6 +95,11 @@ def add_speed_flags(parser: argparse.ArgumentParser, cache_gb: float | None = 8,
     return speed
 
 
+def add_unused_flag(parser: argparse.ArgumentParser) -> None:
+    text = "run although a flag, or an edit to common.py, will have no effect"
+    parser.add_argument("--allow-unused", action="store_true", help=text)
+
+
 def add_saving_flag(group: Any) -> None:
     group.add_argument(
         "--save-every",
@@ -98,3 +108,33 @@ def add_saving_flag(group: Any) -> None:
         metavar="SECONDS",
         help="how much work a kill may cost (default: 120)",
     )
+
+
+def check_paths(paths: Sequence[Path]) -> None:
+    """A missing image among others gets an error row. A missing folder could be any number of them, so it stops us."""
+    for path in paths:
+        if not os.path.lexists(path) and (len(paths) == 1 or not path.suffix):
+            raise UserError(f"{path}: there is no such file or folder")
+
+
+def named_files(paths: Sequence[Path]) -> list[Named]:
+    check_paths(paths)
+    files = [Named(Picture(str(file)), str(file), {}, {}) for path in paths for file in image_files(path)]
+    if not files:
+        raise UserError("there are no images in the inputs")
+    return files
+
+
+def named_boxes(source: Path, paths: Sequence[Path], reading: Reading) -> list[Named]:
+    """`paths` is nothing, the folder that the photos lie in, or some of the photos."""
+    folder = paths[0] if len(paths) == 1 and paths[0].is_dir() else None
+    boxes = read_boxes(source, folder, reading)
+    if paths and not folder:
+        wanted = set(map(os.path.realpath, paths))
+        real = {path: os.path.realpath(path) for path in {item.picture.path for item in boxes}}
+        if unboxed := wanted.difference(real.values()):
+            raise UserError(f"{source} has no row for {min(unboxed)}; its paths are relative to it")
+        boxes = [item for item in boxes if real[item.picture.path] in wanted]
+    if not boxes:
+        raise UserError(f"{source} has no boxes")
+    return boxes

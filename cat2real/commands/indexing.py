@@ -3,57 +3,72 @@
 from pathlib import Path
 
 from cat2real.commands.flags import Flags, reading_of
-from cat2real.commands.opening import open_recognizer
 from cat2real.data.overwriting import EXPORT, check_outputs
 from cat2real.errors import UserError
 from cat2real.feedback import note
 from cat2real.model.arithmetic import remembered
 from cat2real.model.checkpoints import load_model
-from cat2real.model.crew import crew_of
+from cat2real.model.processes import led_group
 from cat2real.recognition import calibration
 from cat2real.recognition.export import export as write_export
-from cat2real.recognition.index_file import Facts, arithmetic_of, data_of, facts_of, standing
-from cat2real.recognition.index_model import describe_model, place_of
+from cat2real.recognition.index_file import Metadata, metadata_of, standing
+from cat2real.recognition.index_model import describe_model, model_path
 from cat2real.recognition.recognizer import Recognizer
 from cat2real.recognition.rule import MISSING_SHARE, PRECISION, is_outgrown
-from cat2real.recognition.sync import Export, sync
+from cat2real.recognition.sync import CatalogExport, sync
+
+
+def open_recognizer(flags: Flags) -> Recognizer:
+    """Not every command has every flag."""
+    given = vars(flags)
+    return Recognizer(
+        flags.index,
+        given.get("model"),
+        given.get("cache_gb", 0),
+        flags.workers,
+        detector=given.get("detector"),
+        device=flags.device,
+        arithmetic=flags.arithmetic,
+    )
 
 
 def index(flags: Flags) -> None:
-    facts = facts_of(flags.index)
-    name, size, last = flags.ckpt or flags.backbone, flags.size, facts.get("model")
+    metadata = metadata_of(flags.index)
+    name, size, last = flags.ckpt or flags.backbone, flags.size, metadata.get("model")
     if last and not name:
-        name, size = place_of(last, flags.index), size or last["preprocessing"]["size"]
+        name, size = model_path(last, flags.index), size or last["preprocessing"]["size"]
     kept = None if flags.rebuild else last
     model = load_model(name, size, flags.device, kept["preprocessing"]["trim"] if kept else "plain")
-    arithmetic = flags.arithmetic or (arithmetic_of(facts) if kept else model.arithmetic)
-    export = Export(
-        flags.data or data_of(facts),
-        reading_of(flags).over(facts).over(model.record),
-        facts.get("photos", 0) if flags.photos is None else flags.photos,
+    arithmetic = flags.arithmetic or (metadata["arithmetic"] if kept else model.arithmetic)
+    export = CatalogExport(
+        flags.data or Path(metadata["data"]),
+        reading_of(flags).over(metadata).over(model.record),
+        metadata.get("photos", 0) if flags.photos is None else flags.photos,
     )
     about = dict(
         model=describe_model(name, model.encoder, flags.index),
         corrected=bool(model.encoder.finish.stored_as),
         arithmetic=remembered(arithmetic),
     )
-    with crew_of(model.encoder.device, embed=model.embedder(flags.cache_gb, flags.workers, arithmetic).embed) as crew:
-        counts, entries = sync(flags.index, crew, about, export, flags.rebuild, flags.allow_removal)
+    with led_group(
+        model.encoder.device, embed=model.embedder(flags.cache_gb, flags.workers, arithmetic).embed
+    ) as group:
+        counts, entries = sync(flags.index, group, about, export, flags.rebuild, flags.allow_removal)
     print("\n".join(f"{name}: {count}" for name, count in counts.items()))
-    del model, crew  # the calibration opens the index as `predict` will
+    del model, group  # the calibration opens the index as `predict` will
     try:
-        calibrate_if_due(flags, export, standing(entries, about), facts.get("calibration") or {})
+        calibrate_if_due(flags, export, standing(entries, about), metadata.get("calibration") or {})
     except UserError as error:
         note(f"not calibrated, so no answer will be ok: {error}")
 
 
-def calibrate_if_due(flags: Flags, export: Export, now: Facts, last: Facts) -> None:
+def calibrate_if_due(flags: Flags, export: CatalogExport, now: Metadata, last: Metadata) -> None:
     """With the target of the `last` calibration, and with its data folder if that has more crops than the export."""
     products = now["products"]
-    if (current := facts_of(flags.index).get("calibration")) and not is_outgrown(current, now):
+    if (current := metadata_of(flags.index).get("calibration")) and not is_outgrown(current, now):
         return
     data, crops = export.data, calibration.labelled_crops(export.data, products, export.reading)
-    if "data" in last and Path(last["data"]).exists() and Path(last["data"]) != data.resolve():
+    if last.get("data") and Path(last["data"]).exists() and Path(last["data"]) != data.resolve():
         elsewhere = calibration.labelled_crops(Path(last["data"]), products, export.reading)
         data, crops = (Path(last["data"]), elsewhere) if len(elsewhere) > len(crops) else (data, crops)
     if not crops:
@@ -65,8 +80,10 @@ def calibrate_if_due(flags: Flags, export: Export, now: Facts, last: Facts) -> N
 
 def calibrate(flags: Flags) -> None:
     recognizer = open_recognizer(flags)
-    data, target = flags.data or data_of(recognizer.facts), (flags.precision, flags.missing_share)
-    crops = calibration.labelled_crops(data, list(recognizer.gallery.names), reading_of(flags).over(recognizer.facts))
+    data, target = flags.data or Path(recognizer.metadata["data"]), (flags.precision, flags.missing_share)
+    crops = calibration.labelled_crops(
+        data, list(recognizer.gallery.names), reading_of(flags).over(recognizer.metadata)
+    )
     print(describe(calibration.calibrate(recognizer, crops, data, *target), *target))
 
 

@@ -11,8 +11,8 @@ import tempfile
 from pathlib import Path
 
 from cat2real.commands.console import Parser
-from cat2real.data.demo_store import draw_store
-from cat2real.data.grocery import GROCERY, download, write_grocery
+from cat2real.data.catalogs.demo_store import draw_store
+from cat2real.data.downloads.grocery import GROCERY, download, write_grocery
 from cat2real.errors import UserError
 
 

@@ -11,15 +11,25 @@ from argparse import ArgumentParser
 from pathlib import Path
 
 from cat2real.commands.console import Parser
+from cat2real.commands.early import check_data, quietly
 from cat2real.commands.flags import (
     COUNT,
     SHARE,
+    Flags,
     add_model_flags,
     add_reading_flags,
     add_saving_flag,
     add_speed_flags,
+    check_files,
+    check_paths,
+    named_boxes,
     number,
+    reading_of,
 )
+from cat2real.data.overwriting import COUNTS, DETECTIONS, DETECTOR, FIGURES, PREDICTIONS, REPORT, check_outputs
+from cat2real.data.tables.reading import Reading
+from cat2real.errors import UserError
+from cat2real.recognition.index_file import metadata_of
 from cat2real.recognition.rule import MISSING_SHARE, PRECISION
 
 BOXES = "a table with image, x1, y1, x2, y2; or COCO, YOLO, Pascal VOC or Label Studio"
@@ -151,6 +161,65 @@ def main(argv: list[str] | None = None) -> None:
     for name, (_, add_flags, text) in COMMANDS.items():
         add_flags(commands.add_parser(name, help=text, description=text))
     flags = parser.parse_args(argv)
-    importlib.import_module("cat2real.commands.recognize_checks").check(flags)
+    check(flags)
     module = importlib.import_module(f"cat2real.commands.{COMMANDS[flags.command][0]}")  # only now comes torch
     getattr(module, flags.command.replace("-", "_"))(flags)
+
+
+# ---- The mistakes in a command line, and in its tables, that can be found without torch ----
+
+
+def check(flags: Flags) -> None:
+    given = vars(flags)
+    index = None if flags.command == "index" else given.get("index")
+    check_files(index=index, checkpoint=given.get("ckpt"), detector=given.get("detector"))
+    if own := CHECKS.get(flags.command):
+        own(flags)
+
+
+def check_index(flags: Flags) -> None:
+    if not (metadata_of(flags.index).get("model") or ((flags.ckpt or flags.backbone) and flags.data)):
+        raise UserError(f"{flags.index} is new, so give it --data, and --ckpt or --backbone")
+    check_data(flags, crops=bool(flags.photos))
+
+
+def check_predict(flags: Flags) -> None:
+    if not (flags.paths or flags.boxes):
+        raise UserError("give image files, folders, or --boxes")
+    if (flags.counts or flags.pictures) and not (flags.detector or flags.boxes):
+        raise UserError("--counts and --pictures are for shelf photos: give --detector or --boxes")
+    if flags.counts and flags.counts.suffix.casefold() == ".json":
+        raise UserError("--counts writes .csv or .jsonl")
+    outputs = [(flags.out, PREDICTIONS), (flags.counts, COUNTS), (flags.report, REPORT)]
+    check_outputs(outputs, [flags.index, flags.boxes, flags.only, flags.detector, *flags.paths])
+    if not flags.boxes:
+        check_paths(flags.paths)
+    elif not flags.boxes.is_dir():
+        with quietly():
+            named_boxes(flags.boxes, flags.paths, reading_of_inputs(flags))
+
+
+def reading_of_inputs(flags: Flags) -> Reading:
+    """As the index remembers it, but for the units: these are not the data's boxes."""
+    return reading_of(flags).over(metadata_of(flags.index) | {"box_units": None})
+
+
+def check_train_detector(flags: Flags) -> None:
+    check_outputs([(flags.out, DETECTOR)], [flags.boxes])
+    check_data(flags)
+
+
+def check_detect(flags: Flags) -> None:
+    if (flags.split or flags.json) and not flags.truth:
+        raise UserError("--split and --json go with --truth")
+    if not (flags.paths or flags.truth):
+        raise UserError("give photos or folders")
+    check_outputs([(flags.out, DETECTIONS), (flags.json, FIGURES)], [flags.detector, flags.truth, *flags.paths])
+
+
+CHECKS = {
+    "index": check_index,
+    "predict": check_predict,
+    "train-detector": check_train_detector,
+    "detect": check_detect,
+}

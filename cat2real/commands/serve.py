@@ -2,14 +2,14 @@
 
 import os
 import socket
+from pathlib import Path
 
-from cat2real.commands.allocator import use_one_heap
+from cat2real.commands.console import use_one_heap
 from cat2real.commands.flags import Flags
-from cat2real.commands.opening import open_recognizer
-from cat2real.data.catalog import data_folder
+from cat2real.commands.indexing import open_recognizer
+from cat2real.data.catalogs import data_folder
 from cat2real.errors import UserError, import_extra
 from cat2real.feedback import note
-from cat2real.recognition.index_file import data_of
 
 
 def serve(flags: Flags) -> None:
@@ -27,8 +27,8 @@ def serve(flags: Flags) -> None:
             f"other machines can reach {flags.host}, so it needs a token: set CAT2REAL_TOKEN, or pass --token"
         )
     recognizer = open_recognizer(flags)
-    data = flags.data or data_of(recognizer.facts)
-    if flags.data and str(data_folder(data).resolve()) != recognizer.facts["root"]:
+    data = flags.data or Path(recognizer.metadata["data"])
+    if flags.data and str(data_folder(data).resolve()) != recognizer.metadata["root"]:
         note(f"labels go to {data}, and `index` reads them only when it is given that folder with --data")
     if flags.queue:
         note(f"{queue_predictions(data, flags.queue)} crops were added to the review queue")

@@ -1,9 +1,14 @@
 """The command line of the three stages. The defaults are those of common.py's Recipe."""
 
 import argparse
+import ast
+import re
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from types import NoneType, UnionType
+from typing import Any, get_args, get_origin, get_type_hints
 
 from cat2real.commands.console import Parser
 from cat2real.commands.flags import (
@@ -13,14 +18,18 @@ from cat2real.commands.flags import (
     add_reading_flags,
     add_saving_flag,
     add_speed_flags,
+    add_unused_flag,
     check_files,
+    check_paths,
     number,
 )
-from cat2real.commands.inputs import check_paths
 from cat2real.errors import UserError
-from cat2real.training.settings import PRESETS, Extras
+from cat2real.sources import parsed
+from cat2real.training.settings import Extras, Values, as_flags
 
 AUTO_COUNT = number(int, 1, auto=True)
+OPEN_ENDED = ("negative_products", "views")  # a student may add to their choices
+TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 SETTINGS: dict[str, tuple[Any, str]] = {  # a type or the choices; "ours" marks a default that is not the paper's
     "backbone": (str, "hub name or local folder; ours"),
     "size": (AUTO_COUNT, "input side in pixels; auto is the backbone's own"),
@@ -55,7 +64,7 @@ SETTINGS: dict[str, tuple[Any, str]] = {  # a type or the choices; "ours" marks 
     "temperature": (number(float, 1e-3), "of the softmax; ours"),
     "correction": (("on", "off"), "after stage 3, guard products that come later; ours"),
     "crowding": (SHARE, "in the correction: more favours new products over trained ones; ours"),
-    "rivals": (AUTO_COUNT, "products with no crops to train on, the hardest first; auto is all, as in the paper"),
+    "rivals": (AUTO_COUNT, "hard negatives: so many products with no crops take part; auto is all, as in the paper"),
     "most_images": (number(int, 100, auto=True), "crops and their products' images to train on; auto is all"),
     "least_queries": (number(int, 0), "in an epoch; catalog images make up what the crops lack; ours"),
     "shelf_context": (("on", "off"), "when naming boxes, use their sizes and their neighbours; ours"),
@@ -63,8 +72,11 @@ SETTINGS: dict[str, tuple[Any, str]] = {  # a type or the choices; "ours" marks 
 }
 
 
-def read_stage_flags(stage: int, doc: str | None, recipe_class: Any, argv: list[str] | None) -> Flags:
-    flags = stage_parser(stage, doc, recipe_class).parse_args(argv)
+def read_stage_flags(
+    stage: int, doc: str | None, script: Path, recipe_class: Any, presets: Mapping[str, Values], argv: list[str] | None
+) -> Flags:
+    flags = stage_parser(stage, doc, recipe_class, presets).parse_args(argv)
+    check_choices(flags, script)
     if not (flags.data or flags.ckpt):
         raise UserError("give the data folder with --data")
     if flags.detector and not flags.unlabelled:
@@ -77,26 +89,79 @@ def read_stage_flags(stage: int, doc: str | None, recipe_class: Any, argv: list[
     return flags
 
 
-def stage_parser(stage: int, doc: str | None, recipe_class: Any) -> Parser:
+def check_choices(flags: Flags, script: Path) -> None:
+    """Beside the usual choices, any word will do that stands in quotes in the top-level files."""
+    files = [script.with_name("common.py"), *script.parent.glob("stage[123].py")]
+    words = {node.value for file in files for node in ast.walk(parsed(file)) if isinstance(node, ast.Constant)}
+    for name in OPEN_ENDED:
+        if name in flags and getattr(flags, name) not in {*words, *SETTINGS[name][0]}:
+            raise UserError(f"{as_flags(vars(flags), [name])}: choose from {', '.join(SETTINGS[name][0])}")
+
+
+def stage_parser(stage: int, doc: str | None, recipe_class: Any, presets: Mapping[str, Values]) -> Parser:
     parser = Parser(doc)
     parser.set_defaults(stage=stage)
     flag, folder = parser.add_argument, "this one" if stage == 1 else "the checkpoint's"
     flag("--ckpt", type=Path, required=stage > 1, help="the checkpoint to start from; its data and settings carry over")
     flag("--data", type=Path, help="folder with catalog.csv and queries.csv, or catalog/ and train/")
     flag("--out", type=Path, help=f"folder to write to (default: {folder})")
-    flag("--preset", choices=PRESETS, help="a recipe; flags override it")
+    flag("--preset", choices=presets, help="a recipe: see PRESETS in common.py. Flags override it")
     flag("--exclude-products", type=Path, metavar="FILE", help="Table 2: ids to purge from training")
     flag("--unlabelled", type=Path, nargs="+", metavar="PATH", help="store crops with no labels: images or folders")
     flag("--detector", type=Path, metavar="FILE", help="the images of --unlabelled are shelves: find their products")
     flag("--overwrite", action="store_true", help="train, and replace any result that is there")
+    add_unused_flag(parser)
     add_reading_flags(parser)
-    settings = parser.add_argument_group("settings")
-    for name, default in (asdict(recipe_class()) | asdict(Extras())).items():
-        kind, text = SETTINGS.get(name, (type(default), "see Recipe in common.py"))
-        options: dict[str, Any] = {"choices" if isinstance(kind, tuple) else "type": kind}
-        text += f" (default: {'auto' if default is None else default})"
-        settings.add_argument("--" + name.replace("_", "-"), default=argparse.SUPPRESS, help=text, **options)
-    speed = add_speed_flags(parser)
+    settings, speed = parser.add_argument_group("settings"), add_speed_flags(parser)
     speed.add_argument("--plain", action="store_true", help="always take the plain backward pass of common.py")
     add_saving_flag(speed)
+
+    own, extras, hints = asdict(recipe_class()), asdict(Extras()), get_type_hints(recipe_class)
+    if taken := sorted(own.keys() & {*extras, "stage", *(action.dest for action in parser._actions)}):
+        raise UserError(f"Recipe.{taken[0]} in common.py has the name of a flag that the scripts use: rename it")
+    for name, default in (own | extras).items():
+        kind, text = SETTINGS.get(name, (None, "see Recipe in common.py"))
+        if isinstance(kind, tuple):
+            options: dict[str, Any] = (
+                {"metavar": "{" + ",".join(kind) + "}"} if name in OPEN_ENDED else {"choices": kind}
+            )
+        else:
+            options = {"type": kind} if kind else options_for(name, hints[name])
+        text += f" (default: {'auto' if default is None else default})"
+        settings.add_argument("--" + name.replace("_", "-"), default=argparse.SUPPRESS, help=text, **options)
     return parser
+
+
+def options_for(name: str, annotation: Any) -> dict[str, Any]:
+    """For a field that a student has added to Recipe. It is read as its annotation says."""
+    kinds = kinds_in(annotation)
+    words = (TRUTH if bool in kinds else {}) | ({"auto": None, "none": None} if NoneType in kinds else {})
+    readers = [kind for kind in (int, float, str) if kind in kinds or kinds <= {tuple, list, NoneType}]
+    if not (readers or bool in kinds):
+        raise UserError(f"Recipe.{name} in common.py cannot be a flag: make it a bool, int, float, str or tuple")
+
+    def value(text: str) -> Any:
+        if text.casefold() in words:
+            return words[text.casefold()]
+        for read in readers:
+            with suppress(ValueError):
+                return read(text)
+        raise argparse.ArgumentTypeError(f"{text!r} does not fit {annotation}")
+
+    if kinds & {tuple, list}:
+        return dict(nargs="+", action=Joined, type=lambda text: [*map(value, re.findall(r"[^\s,()\[\]]+", text))])
+    return dict(type=value, nargs="?", const=True) if bool in kinds else dict(type=value)
+
+
+def kinds_in(annotation: Any) -> set[Any]:
+    """All the types that it names. `tuple[int, ...] | None` has tuple, int and NoneType, among others."""
+    own = get_origin(annotation) or (annotation if isinstance(annotation, type) else type(annotation))
+    return ({own} - {UnionType}).union(*map(kinds_in, get_args(annotation)))
+
+
+class Joined(argparse.Action):
+    """A tuple, typed as `1 2 3` or as `1,2,3`."""
+
+    def __call__(self, parser: Any, flags: Any, parts: Any, option: str | None = None) -> None:
+        values = tuple(value for part in parts for value in part)
+        setattr(flags, self.dest, None if values == (None,) else values)

@@ -11,7 +11,7 @@ from pathlib import Path
 from cat2real.commands.console import Parser
 from cat2real.commands.early import check_data
 from cat2real.commands.flags import COUNT, Flags, add_reading_flags, add_speed_flags
-from cat2real.data.catalog import find_catalog
+from cat2real.data.catalogs import find_catalog
 from cat2real.data.overwriting import FIGURES, PLOT, PROBABILITIES, check_outputs
 from cat2real.training.settings import DEFAULT_BACKBONE
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from cat2real.commands.console import table
 from cat2real.commands.flags import Flags, reading_of
-from cat2real.data.catalog import data_folder
-from cat2real.data.copies import copies_among
+from cat2real.data.catalogs import data_folder
+from cat2real.data.images.copies import copies_among
 from cat2real.data.loading import Data, load_data
 from cat2real.data.tables import read_table
 from cat2real.data.writing import write_json, write_table

@@ -5,15 +5,14 @@ from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
-from cat2real.data import copies
-from cat2real.data.catalog import Catalog, find_catalog, read_catalog
-from cat2real.data.crops import draw_splits, read_crops
-from cat2real.data.decoding import decode, file_digest
-from cat2real.data.images import cut, shelf_photo
-from cat2real.data.margins import refuse_blank
+from cat2real.data.annotations.crops import draw_splits, read_crops
+from cat2real.data.annotations.reviews import reviewed_crops
+from cat2real.data.catalogs import Catalog, find_catalog, read_catalog
+from cat2real.data.images import copies, cut, shelf_photo
+from cat2real.data.images.decoding import decode, file_digest
+from cat2real.data.images.margins import refuse_blank
 from cat2real.data.pictures import BadImage, Picture, list_problems
-from cat2real.data.reading import PLAINLY, Reading
-from cat2real.data.reviews import reviewed_crops
+from cat2real.data.tables.reading import PLAINLY, Reading
 from cat2real.errors import UserError
 from cat2real.feedback import note, progress
 from cat2real.streams import batches, in_threads
@@ -75,23 +74,23 @@ def with_reviewed(crops: dict[str, list[Picture]], data: Path, known: Collection
 
 
 def inspect(pictures: list[Picture], pixels: bool = True, packshots: bool = False) -> list[Picture]:
-    """Fill in each picture's digest and sketch, or its problem. A file is read once, however many boxes it has."""
+    """Fill in each picture's digest and phash, or its problem. A file is read once, however many boxes it has."""
 
     def inspect_file(rows: list[int]) -> list[Picture]:
         path, boxed = pictures[rows[0]].path, any(pictures[i].box for i in rows)
         if all(pictures[i].problem for i in rows):
             return [pictures[i] for i in rows]
-        digest, sketch = 0, b""
+        digest, phash = 0, b""
         try:
             digest = pictures[rows[0]].digest or file_digest(path)
             if pixels:
                 image = shelf_photo(path) if boxed else decode(path, copies.DECODED_AT)
-                sketch = copies.sketch(image)
+                phash = copies.perceptual_hash(image)
                 if packshots:
                     refuse_blank(image)
         except BadImage as error:
             return [pictures[i]._replace(digest=digest, problem=pictures[i].problem or str(error)) for i in rows]
-        found = [pictures[i]._replace(digest=digest, sketch=sketch) for i in rows]
+        found = [pictures[i]._replace(digest=digest, phash=phash) for i in rows]
         return list(map(with_usable_box, found)) if pixels else found
 
     order = sorted(range(len(pictures)), key=lambda i: pictures[i].path)

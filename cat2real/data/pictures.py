@@ -19,7 +19,7 @@ class Picture(NamedTuple):
     line: int = 0  # the row's number as a spreadsheet shows it; 0 if there is no table
     table: str = ""  # the file that names it
     digest: int = 0  # of the file's bytes, once it has been read
-    sketch: bytes = b""  # of the file's pixels, once they have been read: see copies.py
+    phash: bytes = b""  # of the file's pixels, once they have been read: see copies.py
     problem: str = ""  # why it cannot be used
 
 

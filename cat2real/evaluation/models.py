@@ -4,17 +4,27 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor
 
-from cat2real.data.catalog import Catalog
+from cat2real.data.catalogs import Catalog
 from cat2real.data.loading import Data
 from cat2real.data.pictures import Picture
 from cat2real.errors import UserError
-from cat2real.evaluation.scores import as_hits, hits_of, summarise
-from cat2real.extensions.context import FEW, Place, in_context, place_of
+from cat2real.evaluation.scores import as_hits, summarise
 from cat2real.model.checkpoints import Model
+from cat2real.model.context import FEW, place_of, rerank
 from cat2real.model.files import Record
-from cat2real.model.search import Ranking, search
+from cat2real.model.search import Ranking
+
+
+class Scoring(NamedTuple):
+    """The two functions that evaluate.py gives."""
+
+    rank_products: Callable[..., Any]
+    score: Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
+
+    def hits(self, ranking: Ranking, labels: np.ndarray) -> np.ndarray:
+        """A label of -1 is a miss."""
+        return as_hits(*self.score(ranking.products, labels))
 
 
 class Scored(NamedTuple):
@@ -31,12 +41,11 @@ def score_model(
     model: Model,
     data: Data,
     split: str,
-    score: Callable[..., Any],
+    scoring: Scoring,
     cache_gb: float = 0,
     workers: int | None = None,
     arithmetic: str | None = None,
 ) -> Scored:
-    """`score` is the function of that name in evaluate.py."""
     catalog, crops = data.catalog, crops_of(data.crops, split)
     embedder = model.embedder(cache_gb, workers, arithmetic)
     images = embedder.embed(catalog.images, "catalog", catalog=True).vectors
@@ -48,23 +57,14 @@ def score_model(
     ]
     vectors, errors = embedder.embed(shown, split)
     labels[list(errors)] = -1  # a miss, so that the score is never flattered
-    ranking, top1, top5 = score(vectors, labels, images, catalog.owner)
-    hits = as_hits(top1, top5)
+    ranking = scoring.rank_products(vectors, images, catalog.owner, FEW if uses_shelves else 5)
     if uses_shelves:
         places = [None if i in errors else place_of(crop) for i, crop in enumerate(crops)]
-        ranking = on_the_shelves(places, vectors, images, catalog, model.record["heights"])
-        hits = hits_of(ranking.products, labels)
-    scored = Scored({}, catalog, crops, ranking, hits, model.record)
+        ranking = rerank(ranking, catalog.ids, places, vectors.numpy(), model.record["heights"])
+        ranking = Ranking(*(column[:, :5] for column in ranking))
+    scored = Scored({}, catalog, crops, ranking, scoring.hits(ranking, labels), model.record)
     leaked = model.familiar(crops, catalog.images + (data.crops["train"] if split != "train" else []))
     return with_figures(scored, name, split, int(np.sum(labels < 0)), leaked)
-
-
-def on_the_shelves(places: list[Place], vectors: Tensor, images: Tensor, catalog: Catalog, heights: Record) -> Ranking:
-    """The first five, as `predict` orders them for boxes."""
-    products, scores, matched = search(vectors, images, catalog.owner, FEW)
-    scores = in_context(places, vectors.numpy(), np.array(catalog.ids)[products], scores.astype(float), heights)
-    order = np.argsort(-scores, kind="stable")[:, :5]
-    return Ranking(*(np.take_along_axis(column, order, 1) for column in (products, scores, matched)))
 
 
 def crops_of(crops: dict[str, list[Picture]], split: str) -> list[Picture]:

@@ -15,12 +15,6 @@ def as_hits(top1: np.ndarray, top5: np.ndarray) -> np.ndarray:
     return hits
 
 
-def hits_of(ranked: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """From [crops, up to 5] ranked products. A label of -1 is a miss."""
-    found = ranked == labels[:, None]
-    return as_hits(found[:, 0], found.any(axis=1))
-
-
 def accuracy(hits: np.ndarray) -> dict[str, Any]:
     return {"top1": 100 * float(hits["top1"].mean()), "top5": 100 * float(hits["top5"].mean()), "queries": len(hits)}
 

@@ -9,15 +9,15 @@ import safetensors.torch
 import torch
 import transformers
 from torch import Tensor, nn
-from torch.nn.functional import normalize
+from torch.nn.functional import layer_norm, normalize, scaled_dot_product_attention
 from transformers import image_utils
 from transformers.image_processing_base import ImageProcessingMixin
 
-from cat2real.data.margins import Trim
+from cat2real.data.images.margins import Trim
 from cat2real.errors import UserError
-from cat2real.extensions.focus import Focus, chosen_tokens
-from cat2real.model.hub import from_hub, pretrained, read_config
-from cat2real.model.shortcuts import class_token_through, pool_with_probe
+from cat2real.model.pruning import Pruning, chosen_tokens
+
+GRID = 7  # regions along each side
 
 
 class Family(NamedTuple):
@@ -52,13 +52,14 @@ class Backbone(nn.Module):
     std: Tensor
 
     def __init__(
-        self, model: Any, size: int, mean: list[float], std: list[float], trim: Trim, focus: Focus | None = None
+        self, model: Any, size: int, mean: list[float], std: list[float], trim: Any, focus: Pruning | None = None
     ) -> None:
         super().__init__()
-        self.model, self.kind, self.size, self.trim = model, model.config.model_type, size, trim
-        self.colours, self.focus = {"mean": list(mean), "std": list(std)}, focus
-        if focus:
-            self.check_focus()
+        self.model, self.kind, self.size = model, model.config.model_type, size
+        self.trim: Trim = "white" if trim is True else trim
+        self.colours, self.pruning = {"mean": list(mean), "std": list(std)}, focus
+        if self.pruning:
+            self.check_pruning()
         self.blocks = list(model.get_submodule(FAMILIES[self.kind].blocks))
         self.running, self.arithmetic = self.blocks, "fp32"  # arithmetic.py puts cheaper copies here
         self.head = [model.get_submodule(name) for name in FAMILIES[self.kind].head]
@@ -68,15 +69,16 @@ class Backbone(nn.Module):
 
     @property
     def preprocessing(self) -> dict[str, Any]:
-        """The arguments that make this backbone again."""
-        return {"size": self.size, **self.colours, "trim": self.trim} | ({"focus": self.focus} if self.focus else {})
+        """The arguments that make this backbone again, spelt as files and fingerprints have them."""
+        stored = {"size": self.size, **self.colours, "trim": True if self.trim == "white" else self.trim}
+        return stored | ({"focus": self.pruning} if self.pruning else {})
 
     @property
     def side(self) -> int:
         """Of the input, in patches."""
         return self.size // self.model.config.patch_size
 
-    def check_focus(self) -> None:
+    def check_pruning(self) -> None:
         needs, otherwise = "--patches, as in --preset fast, needs a SigLIP", "or train with --patches auto"
         if self.kind != "siglip_vision_model":
             raise UserError(f"{needs}: choose one with --backbone, {otherwise}")
@@ -85,8 +87,8 @@ class Backbone(nn.Module):
 
     def patches(self, pixels: Tensor) -> Tensor:
         """uint8 [images, height, width, 3] -> the tokens that enter the first block."""
-        if self.focus:
-            return chosen_tokens(self, pixels, self.focus)
+        if self.pruning:
+            return chosen_tokens(self, pixels, self.pruning)
         x = (pixels.permute(0, 3, 1, 2).float() - self.mean) / self.std
         if self.kind.startswith("dino"):
             return self.model.embeddings(x)
@@ -172,8 +174,89 @@ def pack_backbone(backbone: Backbone, path: Path) -> dict[str, Any]:
 
 
 def unpack_backbone(content: dict[str, Any], size: int | None = None) -> Backbone:
-    """The reverse. It takes the weights out of `content`."""
+    """The reverse. It takes the weights out of `content`. A `size` of 0 is the backbone's own."""
     family, config = FAMILIES[content["config"]["model_type"]], transformers.AutoConfig.for_model(**content["config"])
-    preprocessing = content["preprocessing"] | ({"size": check_size(config, size)} if size else {})
+    preprocessing = content["preprocessing"] | ({} if size is None else {"size": check_size(config, size)})
     model = pretrained(getattr(transformers, family.model), None, config=config, state_dict=content.pop("weights"))
     return Backbone(model, **preprocessing)
+
+
+# ---- What the further heads read: a block's patches, averaged down to a few regions to keep the cache small ----
+
+
+def to_regions(outputs: list[Tensor], backbone: Any) -> Tensor:
+    """[images, GRID², width]: the mean over some blocks' outputs, which end with the patches."""
+    if pruning := backbone.pruning:  # its patches form no grid, but follow each other in reading order
+        shares = even_shares(pruning["count"] - len(pruning["sinks"]), GRID**2)
+    else:
+        shares = torch.kron(*[even_shares(backbone.side, GRID)] * 2)
+    patches = torch.stack([tokens[:, -shares.shape[1] :].float() for tokens in outputs])
+    return shares.to(patches.device) @ layer_norm(patches, patches.shape[-1:]).mean(dim=0)
+
+
+def even_shares(items: int, parts: int) -> Tensor:
+    """[parts, items]: adaptive average pooling as a matrix. Apple's MPS pools only sizes that divide evenly."""
+    bounds, places = torch.arange(parts + 1)[:, None] * items, torch.arange(items) * parts
+    inside = ((places + parts > bounds[:-1]) & (places < bounds[1:])).float()
+    return inside / inside.sum(dim=1, keepdim=True)
+
+
+# ---- The top of two backbones, for less work. Each gives the vector and the gradient that transformers gives ----
+
+
+def class_token_through(block: Any, tokens: Tensor) -> Tensor:
+    """DINOv2 pools its class token. In the last block, the other tokens only serve as keys and values."""
+    attention, normed = block.attention, block.norm1(tokens)
+    query, keys, values = (
+        projected.unflatten(-1, (-1, attention.head_dim)).transpose(1, 2)
+        for projected in (attention.q_proj(normed[:, :1]), attention.k_proj(normed), attention.v_proj(normed))
+    )
+    attended = scaled_dot_product_attention(query, keys, values).flatten(1)
+    token = tokens[:, 0] + block.layer_scale1(attention.o_proj(attended))
+    return token + block.layer_scale2(block.mlp(block.norm2(token)))
+
+
+def pool_with_probe(head: Any, tokens: Tensor) -> Tensor:
+    """SigLIP pools with one learnt probe. Project the probe and the result, not every token."""
+    attention = head.attention
+    heads, width = attention.num_heads, attention.head_dim
+    to_query, to_key, to_value = attention.in_proj_weight.view(3, heads, width, -1)
+    query_bias, _, value_bias = attention.in_proj_bias.view(3, heads, width)
+    query = (to_query @ head.probe[0, 0] + query_bias) / width**0.5
+    weights = (tokens @ torch.einsum("hw,hwd->dh", query, to_key)).mT.softmax(dim=-1)
+    values = torch.einsum("bhd,hwd->bhw", weights @ tokens, to_value) + value_bias
+    pooled = attention.out_proj(values.flatten(1))
+    return pooled + head.mlp(head.layernorm(pooled))
+
+
+# ---- Loading with transformers, with its many failures put as the user needs them ----
+
+
+def pretrained(model_class: Any, name: str | None, **options: Any) -> Any:
+    """from_pretrained in float32, refusing to fill gaps with random weights."""
+    model, report = from_hub(
+        model_class.from_pretrained, name, dtype=torch.float32, output_loading_info=True, **options
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise UserError(f"{name or 'the checkpoint'} lacks {len(missing)} weights, such as {missing[0]}")
+    return model
+
+
+def read_config(name: str) -> Any:
+    return from_hub(transformers.AutoConfig.from_pretrained, name, trust_remote_code=False)
+
+
+def from_hub(load: Any, name: str | None, **options: Any) -> Any:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        return load(name, **options)
+    except Exception as error:  # the hub client, safetensors and transformers each have their own
+        reason = str(error).strip().partition("\n")[0][:200]
+        if name is None or Path(name).exists():
+            raise UserError(f"{name or 'the checkpoint'} is not a complete model: {reason}") from None
+        raise UserError(
+            f"cannot load {name} ({reason}). Check the name and the network. If the model is gated, as "
+            f"DINOv3 is, accept its licence at https://huggingface.co/{name} and run `hf auth login`. "
+            "A local folder with the model's files works too."
+        ) from None

@@ -21,8 +21,7 @@ from cat2real.errors import UserError
 from cat2real.feedback import progress
 from cat2real.model.cache import Cache
 from cat2real.model.devices import on_device
-from cat2real.model.encoder import Encoder
-from cat2real.model.halves import Halves, all_frozen
+from cat2real.model.encoder import Encoder, Halves, all_frozen
 from cat2real.streams import batches, in_threads, loader_threads
 
 

@@ -1,16 +1,20 @@
 """Several processes under torchrun. With one process, each function here does nothing."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from cat2real.feedback import is_leader
+from cat2real.model.embedding import Embedded, joined
+
 Item = TypeVar("Item")
+Job = Callable[[Sequence[Any]], Any]
 
 
 def process_count() -> int:
@@ -60,3 +64,48 @@ def add_up(tensors: Iterable[Tensor]) -> None:
     if dist.is_initialized():
         for work in [dist.all_reduce(tensor, async_op=True) for tensor in tensors]:
             work.wait()
+
+
+class ProcessGroup:
+    """For `index` and `predict`: the first process runs the command, and the others help with its images.
+
+    Every process makes one with the same jobs. With one process, it simply does them.
+    """
+
+    def __init__(self, **jobs: Job) -> None:
+        self.jobs, self.size = jobs, process_count()
+
+    def run(self, name: str, items: Sequence[Any], **options: Any) -> list[Any]:
+        """Each process's result for its share of the items, in order."""
+        results = self.do_share(*from_leader((name, items, options)))
+        if error := next((result for result in results if isinstance(result, Exception)), None):
+            raise error
+        return results
+
+    def do_share(self, name: str, items: Sequence[Any], options: dict[str, Any]) -> list[Any]:
+        try:
+            result = self.jobs[name](my_share(items), **options)
+        except Exception as error:  # the first process reports it, and nobody is left waiting
+            result = error
+        return gather(result)
+
+    def embed(self, pictures: Sequence[Any], **options: Any) -> Embedded:
+        """As the job of that name would answer, which is an Embedder's."""
+        return joined(self.run("embed", pictures, **options))
+
+
+@contextmanager
+def led_group(device: torch.device, **jobs: Job) -> Iterator[ProcessGroup]:
+    """Only the first process enters the block. The others work for it until it leaves, and then exit."""
+    with process_group(device):
+        group = ProcessGroup(**jobs)
+        if is_leader():
+            try:
+                yield group
+            finally:
+                from_leader(None)
+        else:
+            while order := from_leader(None):
+                group.do_share(*order)
+    if not is_leader():
+        raise SystemExit

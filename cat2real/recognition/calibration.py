@@ -3,22 +3,22 @@
 from pathlib import Path
 from typing import NamedTuple
 
+from cat2real.data.annotations.reviews import NOT_A_PRODUCT, reviewed_crops
 from cat2real.data.loading import inspect, load_crops
 from cat2real.data.pictures import Picture, list_problems
-from cat2real.data.reading import Reading
-from cat2real.data.reviews import NOT_A_PRODUCT, reviewed_crops
+from cat2real.data.tables.reading import Reading
 from cat2real.errors import UserError
-from cat2real.extensions.context import place_of
 from cat2real.feedback import note
+from cat2real.model.context import place_of
 from cat2real.recognition.decisions import LOOK_AT, lead
 from cat2real.recognition.index_file import (
     PROTOTYPE_PHOTO,
     REVIEWED,
     connect,
-    read_facts,
+    read_metadata,
     standing,
     transaction,
-    write_facts,
+    write_metadata,
 )
 from cat2real.recognition.recognizer import Recognizer
 from cat2real.recognition.rule import Case, fewest_crops, fit_rule
@@ -53,13 +53,13 @@ def calibrate(
         floor=rule[3:],
         precision=precision,
         missing_share=missing_share,
-        **standing(recognizer.gallery.stored, recognizer.facts),
+        **standing(recognizer.gallery.stored, recognizer.metadata),
         data=str(data.resolve()),
     )
     with connect(recognizer.index) as db, transaction(db):
-        if read_facts(db)["model"]["fingerprint"] != recognizer.facts["model"]["fingerprint"]:
+        if read_metadata(db)["model"]["fingerprint"] != recognizer.metadata["model"]["fingerprint"]:
             raise UserError(f"{recognizer.index} was rebuilt meanwhile: calibrate again")
-        write_facts(db, calibration=calibration)
+        write_metadata(db, calibration=calibration)
     return Calibrated(len(crops), reached, coverage)
 
 

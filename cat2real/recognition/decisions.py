@@ -9,7 +9,7 @@ from cat2real.recognition.rule import Rule
 from cat2real.recognition.siblings import undecided_sizes
 
 STATUSES = ("ok", "guess", "unknown", "ambiguous", "error")
-LOOK_AT = 8  # products at least, so that there is a rival beyond those that share a packshot
+LOOK_AT = 8  # products at least, so that there is a runner-up beyond those that share a packshot
 
 
 class Prediction(NamedTuple):
@@ -36,9 +36,9 @@ class Count(NamedTuple):
 
 def lead(gallery: Gallery, best: Match, matches: list[Match], besides: Collection[str] = ()) -> float:
     """How far `best` is ahead of the first match that is not the same image. It is negative if that one is ahead."""
-    rivals = [m for m in matches if m.product_id not in (best.product_id, *besides) and not gallery.are_twins(best, m)]
-    if rivals:
-        return best.score - rivals[0].score
+    others = [m for m in matches if m.product_id not in (best.product_id, *besides) and not gallery.are_twins(best, m)]
+    if others:
+        return best.score - others[0].score
     return best.score if len(matches) < LOOK_AT else 0.0
 
 
@@ -47,12 +47,12 @@ def decide(
 ) -> Prediction:
     """`matches` are within the store's assortment, and `in_catalog` of all products.
 
-    The rule was fitted on the whole catalog, so it judges by that: fewer rivals must not make an answer look surer.
+    The rule was fitted on the whole catalog, so it judges by that: fewer products must not make an answer look surer.
     A rule that no longer `holds` still rejects, and vouches for nothing.
     """
     best = matches[0]
     twins = [match for match in matches if gallery.are_twins(best, match)]
-    sizes = undecided_sizes(gallery, matches[:LOOK_AT]) if gallery.tells_sizes else []
+    sizes = undecided_sizes(gallery, matches[:LOOK_AT])
     reason, alike = ("same packshot", twins) if len(twins) > 1 else ("one of these sizes", [best, *sizes])
     note = f"{reason}: " + "; ".join(f"{m.product_id} {m.name}".strip() for m in alike) if len(alike) > 1 else ""
     gap = lead(gallery, best, in_catalog, {match.product_id for match in sizes})

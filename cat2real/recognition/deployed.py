@@ -5,20 +5,20 @@ from pathlib import Path
 
 import numpy as np
 
-from cat2real.data.catalog import Catalog
+from cat2real.data.catalogs import Catalog
 from cat2real.data.loading import inspect, load_crops
 from cat2real.data.pictures import list_problems
-from cat2real.data.reading import Reading
-from cat2real.evaluation.models import Scored, crops_of, with_figures
-from cat2real.evaluation.scores import accuracy, hits_of, rows_by
-from cat2real.extensions.context import place_of
+from cat2real.data.tables.reading import Reading
+from cat2real.evaluation.models import Scored, Scoring, crops_of, with_figures
+from cat2real.evaluation.scores import accuracy, rows_by
+from cat2real.model.context import place_of
 from cat2real.model.search import Ranking
 from cat2real.recognition.calibration import indexed_pictures
 from cat2real.recognition.decisions import STATUSES
 from cat2real.recognition.recognizer import Recognizer
 
 
-def score_index(recognizer: Recognizer, data: Path, reading: Reading, split: str) -> Scored:
+def score_index(recognizer: Recognizer, data: Path, reading: Reading, split: str, scoring: Scoring) -> Scored:
     """A crop of a product that the index lacks is a miss; and if it is answered ok, it lowers the precision."""
     gallery = recognizer.gallery
     crops = inspect(crops_of(load_crops(data, list(gallery.names), reading), split))
@@ -35,7 +35,7 @@ def score_index(recognizer: Recognizer, data: Path, reading: Reading, split: str
     statuses, indexed = np.array([prediction.status for prediction in predictions]), catalog.labels(crops)
     labels = np.where(statuses == "error", -1, indexed)
 
-    scored = Scored({}, catalog, crops, ranking, hits_of(ranking.products, labels), recognizer.model.record)
+    scored = Scored({}, catalog, crops, ranking, scoring.hits(ranking, labels), recognizer.model.record)
     searched = indexed_pictures(recognizer, {crop.product for crop in crops}, reviewed=True)
     leaked = recognizer.model.familiar(crops, searched)
     scored = with_figures(scored, str(recognizer.index), split, int(np.sum(labels < 0)), leaked)

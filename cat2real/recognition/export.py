@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from cat2real.data.columns import BOX
 from cat2real.data.pictures import box_cells
+from cat2real.data.tables.columns import BOX
 from cat2real.data.writing import whole_file, write_table
 from cat2real.errors import UserError, import_extra
 from cat2real.model.encoder import Encoder
@@ -40,8 +40,8 @@ def export(recognizer: Recognizer, out: Path) -> None:
         vectors[start:, -1] = 1 - gallery.strictness
     about = {
         "size": encoder.size,
-        "trim": encoder.trim,
-        "rule": recognizer.facts.get("calibration") and recognizer.rule,
+        "trim": encoder.backbone.preprocessing["trim"],
+        "rule": recognizer.metadata.get("calibration") and recognizer.rule,
     }
     model = to_onnx(ForCrops(encoder, gallery.finish, has_singles), encoder.size, about)
     header = ["row", "product_id", "name", "kind", "image", *BOX]

@@ -10,20 +10,12 @@ from torch import Tensor
 from torch.nn.functional import cosine_similarity
 
 from cat2real.data.pictures import Picture
-from cat2real.extensions.prototypes import among_packshots, class_means, strictness_for
-from cat2real.extensions.store_look import fit_store_look
+from cat2real.model.correction import prototypes_of
 from cat2real.model.encoder import AsItIs
 from cat2real.model.search import search
-from cat2real.recognition.index_file import (
-    LABELLED,
-    PACKSHOT,
-    PROTOTYPE_PHOTO,
-    REVIEWED,
-    Entry,
-    Facts,
-    keeps_old_answers,
-    photographed,
-)
+from cat2real.recognition.index_file import LABELLED, PACKSHOT, PROTOTYPE_PHOTO, REVIEWED, Entry, Metadata, photographed
+from cat2real.recognition.prototypes import among_packshots, strictness_for
+from cat2real.recognition.store_look import fit_store_look
 
 
 class Match(NamedTuple):
@@ -46,19 +38,18 @@ class Scope(NamedTuple):
 class Gallery:
     """Its rows are the packshots, then one prototype for each product that has photos, then single labelled crops."""
 
-    def __init__(self, entries: list[Entry], vectors: np.ndarray, facts: Facts, device: torch.device) -> None:
-        self.root, self.stored, self.device = facts["root"], entries, device
-        self.tells_sizes = not keeps_old_answers(facts)
+    def __init__(self, entries: list[Entry], vectors: np.ndarray, metadata: Metadata, device: torch.device) -> None:
+        self.root, self.stored, self.device = metadata["root"], entries, device
         self.names = {entry.product: entry.name for entry in entries}
         self.primaries = {entry.product: entry for entry in reversed(entries)}
         number = {product: i for i, product in enumerate(self.names)}
         owner, kinds = np.array([number[e.product] for e in entries]), np.array([e.kind for e in entries])
         every, start = torch.from_numpy(vectors), int(np.sum(kinds == PACKSHOT))
 
-        singles, with_photos = np.flatnonzero(kinds >= REVIEWED), photographed(entries, facts)
+        singles, with_photos = np.flatnonzero(kinds >= REVIEWED), photographed(entries)
         self.strictness = strictness_for(with_photos)
         self.finish: torch.nn.Module = AsItIs()
-        if with_photos and not facts["corrected"]:
+        if with_photos and not metadata["corrected"]:
             self.finish = fit_store_look(every[singles], owner[singles], every[:start], owner[:start])
             for side, is_catalog in ((every[:start], True), (every[start:], False)):
                 for part in side.split(4096):  # in place, since the packshots can be gigabytes
@@ -66,7 +57,7 @@ class Gallery:
 
         photos, rows = np.flatnonzero(kinds == PROTOTYPE_PHOTO), np.flatnonzero(kinds != PROTOTYPE_PHOTO)
         if len(photos):
-            means, products = class_means(every[photos], owner[photos])
+            means, products = prototypes_of(every[photos], owner[photos])
             firsts = photos[np.unique(owner[photos], return_index=True)[1]]
             every[firsts] = among_packshots(means, products, every[:start], owner[:start], bool(with_photos))
             rows = np.concatenate([rows[:start], firsts, rows[start:]])

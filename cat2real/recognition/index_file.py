@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cat2real.data.pictures import Picture
-from cat2real.errors import UserError
+from cat2real.errors import UserError, refuse_newer
 
-APPLICATION_ID, VERSION = 0x43325249, 3  # an index with no single crops is written as version 1
+APPLICATION_ID, VERSION = 0x43325249, 3
 PACKSHOT, PROTOTYPE_PHOTO, REVIEWED, LABELLED = range(4)  # the last two are single crops
 SMALLEST_STUDIO = 10  # products; the mean of a smaller catalog says little about the look of a studio
-Facts = dict[str, Any]
+Metadata = dict[str, Any]
 SCHEMA = f"""
 PRAGMA page_size = 16384;
 BEGIN IMMEDIATE;
@@ -30,7 +30,7 @@ CREATE TABLE IF NOT EXISTS images (
     stamp TEXT NOT NULL, content TEXT NOT NULL, vector INTEGER NOT NULL REFERENCES vectors);
 CREATE INDEX IF NOT EXISTS images_by_vector ON images (vector);
 PRAGMA application_id = {APPLICATION_ID};
-PRAGMA user_version = 1;
+PRAGMA user_version = {VERSION};
 COMMIT;
 """
 
@@ -70,8 +70,7 @@ def connect(path: Path, create: bool = False) -> Iterator[sqlite3.Connection]:
                 db.executescript(SCHEMA)
             if db.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
                 raise UserError(f"{path} is not a cat2real index")
-            if (version := db.execute("PRAGMA user_version").fetchone()[0]) > VERSION:
-                raise UserError(f"{path} has format {version}, and this cat2real reads up to {VERSION}: upgrade it")
+            refuse_newer(path, db.execute("PRAGMA user_version").fetchone()[0], VERSION)
             yield db
     except sqlite3.IntegrityError:
         raise UserError(f"another sync changed {path} meanwhile: run this one again") from None
@@ -88,17 +87,29 @@ def transaction(db: sqlite3.Connection, write: bool = True) -> Iterator[None]:
         yield
 
 
-def read_facts(db: sqlite3.Connection) -> Facts:
-    return {name: json.loads(value) for name, value in db.execute("SELECT name, json FROM facts")}
+def read_metadata(db: sqlite3.Connection) -> Metadata:
+    """Brought up to date. No other code knows of older formats, but for `read_entries`."""
+    stored = {name: json.loads(value) for name, value in db.execute("SELECT name, json FROM facts")}
+    if not stored:
+        return {}
+    model = {"architecture": {}} | stored["model"]
+    calibration = stored.get("calibration") and {"floor": [], "store_look": 0, "data": None} | stored["calibration"]
+    # An index that names no arithmetic keeps its exact scores. One that does not say whether its model is corrected
+    # is taken to be, so that its vectors are searched as they are.
+    older = dict(data=stored["root"], arithmetic="fp32", corrected=True)
+    return older | stored | {"model": model, "calibration": calibration}
 
 
-def write_facts(db: sqlite3.Connection, **facts: object) -> None:
-    db.executemany("REPLACE INTO facts VALUES (?, ?)", [(name, json.dumps(value)) for name, value in facts.items()])
+def write_metadata(db: sqlite3.Connection, **metadata: object) -> None:
+    db.executemany("REPLACE INTO facts VALUES (?, ?)", [(name, json.dumps(value)) for name, value in metadata.items()])
 
 
 def read_entries(db: sqlite3.Connection) -> list[Entry]:
     rows = db.execute("SELECT product, name, path, box, is_photo, stamp, content FROM images ORDER BY rowid")
-    return [Entry(product, name, os.fsdecode(path), *rest) for product, name, path, *rest in rows]
+    entries = [Entry(product, name, os.fsdecode(path), *rest) for product, name, path, *rest in rows]
+    if db.execute("SELECT 1 FROM facts WHERE name = 'no_blanks'").fetchone():
+        return entries
+    return [entry._replace(stamp="") for entry in entries]  # so that the next sync looks for blank packshots
 
 
 def write_entries(db: sqlite3.Connection, entries: list[Entry], vector_ids: dict[str, int]) -> None:
@@ -106,60 +117,46 @@ def write_entries(db: sqlite3.Connection, entries: list[Entry], vector_ids: dict
     paths = (os.fsencode(e.path) if re.search("[\ud800-\udfff]", e.path) else e.path for e in entries)
     rows = ((*e[:2], path, *e[3:], vector_ids[e.content]) for e, path in zip(entries, paths, strict=True))
     db.execute("DELETE FROM images")
+    write_metadata(db, no_blanks=True)
     db.executemany("INSERT INTO images VALUES (?,?,?,?,?,?,?,?)", rows)
-    db.execute(f"PRAGMA user_version = {3 if any(entry.kind >= REVIEWED for entry in entries) else 1}")
+    db.execute(f"PRAGMA user_version = {VERSION}")
 
 
-def facts_of(path: Path) -> Facts:
+def metadata_of(path: Path) -> Metadata:
     """What the last sync has left; nothing, if there has been none."""
     if not path.is_file() or not path.stat().st_size:
         return {}
     with connect(path) as db:
-        return read_facts(db)
+        return read_metadata(db)
 
 
-def read_index(path: Path) -> tuple[Facts, list[Entry], np.ndarray]:
+def read_index(path: Path) -> tuple[Metadata, list[Entry], np.ndarray]:
     """One state of the catalog, whole, even while a sync runs."""
     with connect(path) as db, transaction(db, write=False):
-        facts, entries = read_facts(db), read_entries(db)
+        metadata, entries = read_metadata(db), read_entries(db)
         if not entries:
             raise UserError(f"{path} holds no catalog yet: let `recognize.py index` finish")
         query = "SELECT vectors.vector FROM images LEFT JOIN vectors ON images.vector = id ORDER BY images.rowid"
         try:
-            vectors = np.empty((len(entries), facts["width"]), np.float32)
+            vectors = np.empty((len(entries), metadata["width"]), np.float32)
             for i, (blob,) in enumerate(db.execute(query)):
                 vectors[i] = np.frombuffer(blob, "<f4")
         except (KeyError, TypeError, ValueError) as error:
             raise sqlite3.DatabaseError(error) from None
-    return facts, entries, vectors
+    return metadata, entries, vectors
 
 
-def data_of(facts: Facts) -> Path:
-    """What --data was in the last sync."""
-    return Path(facts.get("data") or facts["root"])
-
-
-def keeps_old_answers(facts: Facts) -> bool:
-    """An index last synced by a release before 0.4.0 gives that release's scores and statuses, until its next sync."""
-    return "corrected" not in facts
-
-
-def photographed(entries: list[Entry], facts: Facts) -> int:
+def photographed(entries: list[Entry]) -> int:
     """How many products have single crops that tell the look of the store."""
-    if keeps_old_answers(facts) or len({entry.product for entry in entries}) < SMALLEST_STUDIO:
+    if len({entry.product for entry in entries}) < SMALLEST_STUDIO:
         return 0
     return len({entry.product for entry in entries if entry.kind >= REVIEWED})
 
 
-def standing(entries: list[Entry], facts: Facts) -> Facts:
+def standing(entries: list[Entry], metadata: Metadata) -> Metadata:
     """What a calibration was made for."""
     return dict(
         products=list(dict.fromkeys(entry.product for entry in entries)),
         prototypes=len({entry.product for entry in entries if entry.kind == PROTOTYPE_PHOTO}),
-        store_look=0 if facts.get("corrected") else photographed(entries, facts),
+        store_look=0 if metadata["corrected"] else photographed(entries),
     )
-
-
-def arithmetic_of(facts: Facts) -> str:
-    """An index that names none keeps the very scores that it has always given."""
-    return facts.get("arithmetic", "fp32")

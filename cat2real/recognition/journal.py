@@ -18,13 +18,13 @@ from cat2real.data.pictures import BadImage, Picture
 from cat2real.feedback import note
 from cat2real.model.embedding import Embedded
 from cat2real.model.encoder import fingerprint
-from cat2real.recognition.index_file import Facts
+from cat2real.recognition.index_file import Metadata
 
 Embed = Callable[[Sequence[Picture]], Embedded]
 
 
 @contextmanager
-def resumable(embed: Embed, model: Facts, out: Path) -> Iterator[Embed]:
+def resumable(embed: Embed, model: Metadata, out: Path) -> Iterator[Embed]:
     """Yield a drop-in for `embed`. The journal lies beside `out` until the run has ended."""
     path = out.with_name(f".resume-{out.name}")
     with closing(open_journal(path)) as db:

@@ -6,14 +6,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from cat2real.data.catalog import data_folder, read_catalog
-from cat2real.data.decoding import decode, file_digest
+from cat2real.data.annotations.reviews import reviewed_crops
+from cat2real.data.catalogs import data_folder, read_catalog
 from cat2real.data.images import file_stamp
+from cat2real.data.images.decoding import decode, file_digest
+from cat2real.data.images.margins import refuse_blank
 from cat2real.data.loading import load_crops
-from cat2real.data.margins import refuse_blank
 from cat2real.data.pictures import BadImage, Picture
-from cat2real.data.reading import Reading
-from cat2real.data.reviews import reviewed_crops
+from cat2real.data.tables.reading import Reading
 from cat2real.errors import UserError
 from cat2real.feedback import note, progress
 from cat2real.recognition.index_file import LABELLED, PACKSHOT, PROTOTYPE_PHOTO, REVIEWED, Entry

@@ -10,17 +10,18 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from cat2real.data.ids import match_ids
-from cat2real.data.images import Loaded, Source, cut, load_image, whole_photo
+from cat2real.data.images import Loaded, Source, cut, load_image, origin_of, whole_photo
 from cat2real.data.pictures import BadImage, Box, Picture
+from cat2real.data.tables.ids import match_ids
 from cat2real.errors import UserError
-from cat2real.extensions.context import FEW, Place, in_context
+from cat2real.model.context import FEW, Place, rerank
 from cat2real.model.devices import choose_device
 from cat2real.model.embedding import Embedded
 from cat2real.model.encoder import Encoder
+from cat2real.model.search import Ranking
 from cat2real.recognition.decisions import LOOK_AT, Count, Prediction, count_facings, decide, label_of
 from cat2real.recognition.gallery import Gallery, Match
-from cat2real.recognition.index_file import arithmetic_of, read_index, standing
+from cat2real.recognition.index_file import read_index, standing
 from cat2real.recognition.index_model import load_index_model, same_model
 from cat2real.recognition.rule import Rule, is_outgrown
 from cat2real.shelves import layout
@@ -36,6 +37,13 @@ class Located(NamedTuple):
     confidence: float | None  # the detector's; None for a box that was given
     shelf_row: int  # from the top, and from 1
     position: int  # from the left, and from 1
+
+
+class Crop(NamedTuple):
+    """What the encoder is given for one box of a photo."""
+
+    source: Source
+    place: Located | None  # None where the photo cannot be read, or is not a shelf
 
 
 class Facing(NamedTuple):
@@ -67,21 +75,21 @@ class Recognizer:
     ) -> None:
         self.index, self.device, self.arithmetic = Path(index), choose_device(device), arithmetic
         self.read_catalog()
-        self.model = load_index_model(self.index, self.facts["model"], model, device)
-        self.embedder = self.model.embedder(cache_gb, workers, arithmetic or arithmetic_of(self.facts))
+        self.model = load_index_model(self.index, self.metadata["model"], model, device)
+        self.embedder = self.model.embedder(cache_gb, workers, arithmetic or self.metadata["arithmetic"])
         self.detector = load_detector(Path(detector), device) if detector else None
         self.assortment: frozenset[str] | None = None
 
     def read_catalog(self) -> None:
-        self.facts, entries, vectors = read_index(self.index)
-        self.gallery = Gallery(entries, vectors, self.facts, self.device)
+        self.metadata, entries, vectors = read_index(self.index)
+        self.gallery = Gallery(entries, vectors, self.metadata, self.device)
         self.rule: Rule | None = None
         self.warning = (
             "this index is not calibrated, so every answer is a guess: label some crops, and run `index` again"
         )
-        if calibration := self.facts.get("calibration"):
-            self.rule, self.warning = Rule(*calibration["rule"], *calibration.get("floor", [])), ""
-            if is_outgrown(calibration, standing(entries, self.facts)):
+        if calibration := self.metadata.get("calibration"):
+            self.rule, self.warning = Rule(*calibration["rule"], *calibration["floor"]), ""
+            if is_outgrown(calibration, standing(entries, self.metadata)):
                 self.warning = (
                     "the catalog has outgrown its calibration, so no answer is ok: run `recognize.py calibrate`"
                 )
@@ -90,9 +98,9 @@ class Recognizer:
         """A new one that sees the last sync. The model is loaded again only if it or its arithmetic has changed."""
         new = copy.copy(self)
         new.read_catalog()
-        before, now = (self.arithmetic or arithmetic_of(facts) for facts in (self.facts, new.facts))
-        if now != before or not same_model(new.facts["model"], self.facts["model"]):
-            new.model = load_index_model(new.index, new.facts["model"], None, str(self.device))
+        before, now = (self.arithmetic or metadata["arithmetic"] for metadata in (self.metadata, new.metadata))
+        if now != before or not same_model(new.metadata["model"], self.metadata["model"]):
+            new.model = load_index_model(new.index, new.metadata["model"], None, str(self.device))
             new.embedder = new.model.embedder(0, self.embedder.workers, now)
         return new
 
@@ -119,7 +127,7 @@ class Recognizer:
         vectors, errors = self.embedder.embed(list(as_many(images)))
         if errors:
             raise BadImage(f"image {min(errors)}: {errors[min(errors)]}")
-        return self.gallery.queries(vectors.reshape(-1, self.facts["width"])).numpy()
+        return self.gallery.queries(vectors.reshape(-1, self.metadata["width"])).numpy()
 
     def answer(
         self, embedded: Embedded, top: int, scope: frozenset[str] | None, places: Sequence[Place] = ()
@@ -147,23 +155,44 @@ class Recognizer:
         found = self.gallery.matches(queries, max(top, FEW), scope, reviewed)
         if not (self.model.uses_shelves and any(places)):
             return found
-        products = np.array([[match.product_id for match in own] for own in found])
-        scores = np.array([[match.score for match in own] for own in found])
-        scores = in_context(places, queries.numpy(), products, scores, self.model.record["heights"])
-        return [
-            [own[i]._replace(score=float(new[i])) for i in np.argsort(-new, kind="stable")]
-            for own, new in zip(found, scores, strict=True)
-        ]
+        rows, scores = (np.array([[getattr(m, field) for m in own] for own in found]) for field in ("row", "score"))
+        ranking = Ranking(self.gallery.owner[rows], scores, rows)
+        ranking = rerank(ranking, list(self.gallery.names), places, queries.numpy(), self.model.record["heights"])
+        pairs = zip(ranking.images.tolist(), ranking.scores.tolist(), strict=True)
+        return [list(map(self.gallery.match, rows, scores)) for rows, scores in pairs]
 
     def predict_shelf(
         self, photo: Source, top: int = 5, only: Ids | None = None, boxes: Sequence[Box] | None = None
     ) -> ShelfReading:
         """Find the products in a photo, or take the given `boxes`; name them, and count their facings."""
-        scope, located = self.scope(only), self.locate(photo, boxes)
-        crops = crops_of(photo, [place.box for place in located], self.model.encoder)
-        predictions = self.answer(self.embedder.embed(crops), top, scope, [("", place.box) for place in located])
-        facings = [Facing(*place, prediction) for place, prediction in zip(located, predictions, strict=True)]
-        return ShelfReading(facings, count_facings(map(label_of, predictions), self.gallery.names, scope))
+        scope, crops = self.scope(only), self.cut_up(photo, boxes)
+        places = [crop.place for crop in crops if crop.place]
+        if len(places) < len(crops):
+            origin_of(crops[0].source)  # raises the photo's problem
+        embedded = self.embedder.embed([crop.source for crop in crops])
+        predictions = self.answer(embedded, top, scope, [("", place.box) for place in places])
+        facings = [Facing(*place, prediction) for place, prediction in zip(places, predictions, strict=True)]
+        return ShelfReading(facings, self.count(predictions, scope))
+
+    def cut_up(self, photo: Source, boxes: Sequence[Box] | None = None, confidence: float | None = None) -> list[Crop]:
+        """Reading a shelf is this, then `answer` for the crops' vectors, and then `count`.
+
+        A photo or box that cannot be read becomes a picture with a problem, for which the answer is an error.
+        """
+        try:
+            located = self.locate(photo, boxes, confidence)
+            if isinstance(photo, Picture) and not photo.box:  # it is cut when it is embedded, by whichever process
+                return [Crop(photo._replace(box=place.box), place) for place in located]
+            image = whole_photo(photo)
+        except BadImage as error:
+            whole = photo if isinstance(photo, Picture) else Picture("")
+            return [Crop(whole._replace(problem=str(error)), None)]
+        return [Crop(crop_of(image, place.box, self.model.encoder), place) for place in located]
+
+    def count(self, predictions: Sequence[Prediction], scope: frozenset[str] | None) -> list[Count]:
+        """One photo's facings. A photo that cannot be read says nothing about what is missing from its shelves."""
+        is_read = not predictions or any(prediction.matches for prediction in predictions)
+        return count_facings(map(label_of, predictions), self.gallery.names, scope if is_read else None)
 
     def locate(
         self, photo: Source, boxes: Sequence[Box] | None = None, confidence: float | None = None
@@ -181,15 +210,12 @@ class Recognizer:
         return sorted(located, key=lambda item: (item.shelf_row, item.position))
 
 
-def crops_of(photo: Source, boxes: Sequence[Box], encoder: Encoder) -> list[Source]:
-    """Each at the encoder's size. A box that cannot be cut out becomes a picture with a problem."""
-    image, crops = whole_photo(photo), list[Source]()
-    for box in boxes:
-        try:
-            crops.append(Loaded(load_image(cut(image, box), encoder.size, encoder.trim)))
-        except BadImage as error:
-            crops.append(Picture("", box, problem=str(error)))
-    return crops
+def crop_of(photo: Image.Image, box: Box, encoder: Encoder) -> Source:
+    """At the encoder's size, so that the whole photo need not be kept."""
+    try:
+        return Loaded(load_image(cut(photo, box), encoder.size, encoder.trim))
+    except BadImage as error:
+        return Picture("", box, problem=str(error))
 
 
 def as_many(images: Iterable[Source] | Source) -> Iterable[Source]:

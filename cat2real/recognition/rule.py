@@ -104,5 +104,5 @@ def is_outgrown(calibration: dict[str, Any], now: dict[str, Any]) -> bool:
     """
     added = len(set(now["products"]).difference(calibration["products"]))
     has_grown = added + abs(now["prototypes"] - calibration["prototypes"]) > len(calibration["products"]) / 5
-    look = calibration.get("store_look", 0)
+    look = calibration["store_look"]
     return has_grown or abs(now["store_look"] - look) > look / 2

@@ -10,25 +10,24 @@ from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
-from cat2real.data.catalog import data_folder
-from cat2real.data.margins import BLANK
+from cat2real.data.catalogs import data_folder
+from cat2real.data.images.margins import BLANK
 from cat2real.data.pictures import list_problems
-from cat2real.data.reading import PLAINLY, Reading
+from cat2real.data.tables.reading import PLAINLY, Reading
 from cat2real.errors import UserError
 from cat2real.feedback import progress
-from cat2real.model.crew import Crew
+from cat2real.model.processes import ProcessGroup
 from cat2real.recognition.index_file import (
     PACKSHOT,
     PROTOTYPE_PHOTO,
     Entry,
-    Facts,
+    Metadata,
     connect,
-    keeps_old_answers,
     read_entries,
-    read_facts,
+    read_metadata,
     transaction,
     write_entries,
-    write_facts,
+    write_metadata,
 )
 from cat2real.recognition.index_model import same_model
 from cat2real.recognition.listing import Key, Listed, key, list_images
@@ -37,7 +36,7 @@ from cat2real.streams import batches
 BATCH = 256  # images for each process; what a kill can cost
 
 
-class Export(NamedTuple):
+class CatalogExport(NamedTuple):
     """What the index is to agree with."""
 
     data: Path
@@ -51,23 +50,28 @@ class Synced(NamedTuple):
 
 
 def sync(
-    index: Path, crew: Crew, about: Facts, export: Export, rebuild: bool = False, allow_removal: bool = False
+    index: Path,
+    group: ProcessGroup,
+    about: Metadata,
+    export: CatalogExport,
+    rebuild: bool = False,
+    allow_removal: bool = False,
 ) -> Synced:
-    """`about` has the index's facts on the model that the crew embeds with: `model`, `corrected` and `arithmetic`."""
+    """`about` describes the model that the group embeds with: `model`, `corrected` and `arithmetic`."""
     data = export.data.resolve()
-    model: Facts = about["model"]
+    model: Metadata = about["model"]
     with connect(index, create=True) as db:
         with transaction(db, write=False):
-            facts, old = read_facts(db), read_entries(db)
-        is_new_model = not same_model(facts.get("model", model), model)
+            metadata, old = read_metadata(db), read_entries(db)
+        is_new_model = not same_model(metadata.get("model", model), model)
         if is_new_model and not rebuild:
             raise UserError(
-                f"{index} was made with other weights or preprocessing ({facts['model']['name']}). "
+                f"{index} was made with other weights or preprocessing ({metadata['model']['name']}). "
                 "Pass --rebuild to embed the whole catalog with this model"
             )
-        mark = vectors_mark(facts, model, is_new_model)
+        mark = vectors_mark(metadata, model, is_new_model)
         before = {key(entry): entry for entry in old}
-        listed = list_images(data, export.reading, export.photos, before if facts.get("no_blanks") else {})
+        listed = list_images(data, export.reading, export.photos, before)
         try:  # before the long work, as if every file that can be opened could be embedded
             hoped = {item.entry.content for item in listed} | {entry.content for entry in old}
             check_losses(old, listed, settle(listed, before, hoped - {""}), allow_removal)
@@ -75,32 +79,32 @@ def sync(
             list_problems(item.picture for item in listed)
             raise
 
-        listed, embedded = embed_new(db, crew, mark, listed)
+        listed, embedded = embed_new(db, group, mark, listed)
         stored = vector_ids(db, mark)
         new = settle(listed, before, stored)
         unreadable = report_unreadable(listed, new)
         check_losses(old, listed, new, allow_removal)
 
         with transaction(db):
-            if read_facts(db).get("syncs") != facts.get("syncs"):
+            if read_metadata(db).get("syncs") != metadata.get("syncs"):
                 raise sqlite3.IntegrityError
-            if new != old or is_new_model or keeps_old_answers(facts):
+            if new != old or is_new_model:
                 write_entries(db, new, stored)
             db.execute("DELETE FROM vectors WHERE id IN (SELECT id FROM vectors EXCEPT SELECT vector FROM images)")
             (width,) = db.execute("SELECT length(vector) / 4 FROM vectors LIMIT 1").fetchone()
             places = dict(data=str(data), root=str(data_folder(data)), photos=export.photos, **export.reading._asdict())
-            write_facts(db, mark=mark, width=width, no_blanks=True, syncs=facts.get("syncs", 0) + 1, **about, **places)
+            write_metadata(db, mark=mark, width=width, syncs=metadata.get("syncs", 0) + 1, **about, **places)
             if is_new_model:
-                write_facts(db, calibration=None)
+                write_metadata(db, calibration=None)
     return Synced(changes(old, new) | {"embedded": embedded, "unreadable": unreadable}, new)
 
 
-def vectors_mark(facts: Facts, model: Facts, is_new_model: bool) -> str:
+def vectors_mark(metadata: Metadata, model: Metadata, is_new_model: bool) -> str:
     """What a model's vectors are filed under: its fingerprint, unless another configuration has had that too."""
     if not is_new_model:
-        return facts.get("mark") or model["fingerprint"]
-    is_taken = facts["model"]["fingerprint"] == model["fingerprint"]
-    return f"{model['fingerprint']} {facts['syncs']}" if is_taken else model["fingerprint"]
+        return metadata.get("mark") or model["fingerprint"]
+    is_taken = metadata["model"]["fingerprint"] == model["fingerprint"]
+    return f"{model['fingerprint']} {metadata['syncs']}" if is_taken else model["fingerprint"]
 
 
 def settle(listed: list[Listed], before: Mapping[Key, Entry], stored: Container[str]) -> list[Entry]:
@@ -148,15 +152,15 @@ def vector_ids(db: sqlite3.Connection, mark: str) -> dict[str, int]:
     return dict(db.execute("SELECT content, id FROM vectors WHERE model = ?", [mark]))
 
 
-def embed_new(db: sqlite3.Connection, crew: Crew, mark: str, listed: list[Listed]) -> tuple[list[Listed], int]:
+def embed_new(db: sqlite3.Connection, group: ProcessGroup, mark: str, listed: list[Listed]) -> tuple[list[Listed], int]:
     """Store the vectors that the index lacks. Returns the list with any new problems, and the number embedded."""
     stored, failed = vector_ids(db, mark), dict[str, str]()
     todo = {item.entry.content: item for item in listed if item.entry.content and item.entry.content not in stored}
     for is_packshot, items in groupby(
         progress(todo.values(), "embedding", "image"), lambda item: item.entry.kind == PACKSHOT
     ):
-        for batch in batches(items, BATCH * crew.size):
-            vectors, errors = crew.embed([item.picture for item in batch], catalog=is_packshot)
+        for batch in batches(items, BATCH * group.size):
+            vectors, errors = group.embed([item.picture for item in batch], catalog=is_packshot)
             failed |= {batch[i].entry.content: error for i, error in errors.items()}
             blobs = (vector.astype("<f4").tobytes() for vector in vectors.numpy())
             rows = [(mark, item.entry.content, blob) for item, blob in zip(batch, blobs, strict=True)]
@@ -174,9 +178,8 @@ def embed_new(db: sqlite3.Connection, crew: Crew, mark: str, listed: list[Listed
 
 def changes(old: list[Entry], new: list[Entry]) -> dict[str, int]:
     was, now = ({entry.product: entry.name for entry in entries} for entries in (old, new))
-    had, has = (
-        {key(e): e.content for e in entries if e.kind != PROTOTYPE_PHOTO} for entries in (old, new)
-    )  # each once
+    # A prototype's photo is also among the labelled ones, and is counted there.
+    had, has = ({key(e): e.content for e in entries if e.kind != PROTOTYPE_PHOTO} for entries in (old, new))
     return {
         "products": len(now),
         "products added": len(now.keys() - was.keys()),

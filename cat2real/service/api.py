@@ -13,9 +13,9 @@ from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, Field, FiniteFloat, TypeAdapter, ValidationError
 
 from cat2real.data.images import Source
-from cat2real.data.pictures import BadImage, Box, Picture
-from cat2real.recognition.decisions import Prediction, count_facings, label_of
-from cat2real.recognition.recognizer import Located, Recognizer, crops_of
+from cat2real.data.pictures import Box
+from cat2real.recognition.decisions import Prediction
+from cat2real.recognition.recognizer import Located, Recognizer
 from cat2real.service.live import Batcher
 
 MAX_IMAGES, MAX_BOXES, MAX_TOP = 256, 2000, 100
@@ -85,14 +85,14 @@ def api_routes(batcher: Batcher) -> APIRouter:
     def health() -> Health:
         """Name the model and the catalog that answer now."""
         recognizer = batcher.live.current()
-        model = recognizer.facts["model"]
+        model = recognizer.metadata["model"]
         return Health(
             model=Path(model["name"]).name if Path(model["name"]).is_absolute() else model["name"],
             model_fingerprint=model["fingerprint"],
             catalog=recognizer.index.name,
             products=len(recognizer.gallery.names),
             images=len(recognizer.gallery.stored),
-            syncs=recognizer.facts["syncs"],
+            syncs=recognizer.metadata["syncs"],
             calibrated=not recognizer.warning,
             detector=bool(recognizer.detector),
         )
@@ -124,9 +124,7 @@ def api_routes(batcher: Batcher) -> APIRouter:
             answers = list(zip(parts, recognizer.answer(embedded, top, scope, places), strict=True))
             counts = []
             for i, name in enumerate(names if boxes or detect else []):
-                own = [(part, prediction) for part, prediction in answers if part.upload == i]
-                missed = scope if all(part.place for part, _ in own) else None  # an unreadable photo shows no gaps
-                found = count_facings((label_of(prediction) for _, prediction in own), recognizer.gallery.names, missed)
+                found = recognizer.count([prediction for part, prediction in answers if part.upload == i], scope)
                 counts += [Facings(image=name, image_index=i, **count._asdict()) for count in found]
             return Answers(predictions=[as_answer(names, *answer) for answer in answers], counts=counts)
 
@@ -174,13 +172,8 @@ def boxed_parts(recognizer: Recognizer, contents: list[bytes], boxes: Sequence[l
     """Where no boxes are given, they are found."""
     parts = []
     for i, (content, given) in enumerate(zip(contents, boxes, strict=True)):
-        try:
-            with WHOLE_PHOTOS:
-                places = recognizer.locate(content, given)
-                crops = crops_of(content, [place.box for place in places], recognizer.model.encoder)
-            parts += [Part(i, crop, place) for crop, place in zip(crops, places, strict=True)]
-        except BadImage as error:
-            parts.append(Part(i, Picture("", problem=str(error))))
+        with WHOLE_PHOTOS:
+            parts += [Part(i, *crop) for crop in recognizer.cut_up(content, given)]
     return parts
 
 

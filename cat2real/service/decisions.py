@@ -9,9 +9,9 @@ from typing import Literal
 from fastapi import APIRouter, Response
 from pydantic import Field
 
-from cat2real.data import reviews
+from cat2real.data.annotations import reviews
+from cat2real.data.annotations.reviews import open_labels
 from cat2real.data.images import load_image
-from cat2real.data.reviews import open_labels
 from cat2real.recognition.gallery import Gallery
 from cat2real.recognition.recognizer import Recognizer
 from cat2real.recognition.rule import PRECISION, fewest_crops

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from cat2real.data.decoding import opened, read_header
+from cat2real.data.annotations.reviews import OPEN, REMOVED, SKIPPED, open_labels, review_folder, stored_box
+from cat2real.data.images.decoding import opened, read_header
 from cat2real.data.pictures import Box, Picture
-from cat2real.data.reviews import OPEN, REMOVED, SKIPPED, open_labels, review_folder, stored_box
 from cat2real.data.writing import whole_file
 from cat2real.errors import UserError
 

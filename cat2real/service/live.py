@@ -12,7 +12,7 @@ from cat2real.data.images import Source, file_stamp
 from cat2real.errors import UserError
 from cat2real.feedback import note
 from cat2real.model.embedding import Embedded
-from cat2real.recognition.index_file import facts_of
+from cat2real.recognition.index_file import metadata_of
 from cat2real.recognition.recognizer import Recognizer
 
 BATCH = 64  # images; more requests wait for the next one
@@ -29,7 +29,7 @@ class Live:
             try:
                 if (stamps := self.stamps()) != self.seen:
                     self.seen = stamps
-                    if facts_of(self.recognizer.index) != self.recognizer.facts:
+                    if metadata_of(self.recognizer.index) != self.recognizer.metadata:
                         self.recognizer = self.recognizer.reopened()
                         note(f"now serving {len(self.recognizer.gallery.names)} products")
             except UserError as error:

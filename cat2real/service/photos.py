@@ -5,11 +5,11 @@ from typing import Annotated
 
 from fastapi import APIRouter, Form, Response, UploadFile
 
-from cat2real.data import reviews
-from cat2real.data.decoding import file_digest
+from cat2real.data.annotations import reviews
+from cat2real.data.annotations.reviews import open_labels
 from cat2real.data.images import load_image
+from cat2real.data.images.decoding import file_digest
 from cat2real.data.pictures import BadImage, Box, Picture
-from cat2real.data.reviews import open_labels
 from cat2real.recognition.decisions import count_facings
 from cat2real.service import labels
 from cat2real.service.api import Corners, boxed_parts
@@ -72,13 +72,13 @@ def photo_routes(data: Path, batcher: Batcher) -> APIRouter:
     def photo_image(photo: Id) -> Response:
         with open_labels(data) as db:
             row = one(db, "SELECT file, 'null' AS box FROM photos WHERE id = ?", photo)
-        return jpeg(load_image(picture_of(data, row), 1600, trim=False))
+        return jpeg(load_image(picture_of(data, row), 1600, trim="none"))
 
     @router.get("/crops/{crop}/image")
     def crop_image(crop: Id) -> Response:
         with open_labels(data) as db:
             row = one(db, f"{CROPS} WHERE crops.id = ?", crop)
-        return jpeg(load_image(picture_of(data, row), 480, trim=False))
+        return jpeg(load_image(picture_of(data, row), 480, trim="none"))
 
     @router.post("/photos/{photo}/boxes")
     def draw_box(photo: Id, drawn: Drawn) -> Json:

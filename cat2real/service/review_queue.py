@@ -10,18 +10,18 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from cat2real.data.boxes import parse_box
-from cat2real.data.columns import BOX
-from cat2real.data.decoding import file_digest, read_header
-from cat2real.data.folders import locate
+from cat2real.data.annotations.boxes import parse_box
+from cat2real.data.annotations.reviews import NOT_A_PRODUCT, OPEN, REMOVED, SKIPPED, open_labels, stored_box
 from cat2real.data.images import Source
+from cat2real.data.images.decoding import file_digest, read_header
+from cat2real.data.images.folders import locate
 from cat2real.data.pictures import BadImage
-from cat2real.data.reading import read_text
-from cat2real.data.reviews import NOT_A_PRODUCT, OPEN, REMOVED, SKIPPED, open_labels, stored_box
 from cat2real.data.tables import open_table
+from cat2real.data.tables.columns import BOX
+from cat2real.data.tables.reading import read_text
 from cat2real.errors import UserError
-from cat2real.extensions.context import Place
 from cat2real.feedback import note, progress
+from cat2real.model.context import Place
 from cat2real.model.embedding import Embedded
 from cat2real.recognition.decisions import Prediction
 from cat2real.recognition.recognizer import Recognizer
@@ -42,7 +42,7 @@ class Group(NamedTuple):
 
 def suggest(batcher: Batcher, sources: Sequence[Source], places: Sequence[Place] = ()) -> list[Suggestion]:
     recognizer, embedded = batcher.submit(sources).result()
-    model = recognizer.facts["model"]["fingerprint"]
+    model = recognizer.metadata["model"]["fingerprint"]
     return [
         Suggestion(p.status, p.matches[0].product_id, p.certainty, model, vector.numpy().tobytes())
         if p.matches
@@ -88,7 +88,7 @@ def on_its_shelf(data: Path, recognizer: Recognizer, crop: sqlite3.Row, vector: 
     others = []
     if recognizer.model.uses_shelves and stored_box(crop["box"]):
         query = "SELECT * FROM crops WHERE photo = ? AND id != ? AND model = ? AND verdict NOT IN (?, ?) LIMIT 200"
-        values = [crop["photo"], crop["id"], recognizer.facts["model"]["fingerprint"], REMOVED, NOT_A_PRODUCT]
+        values = [crop["photo"], crop["id"], recognizer.metadata["model"]["fingerprint"], REMOVED, NOT_A_PRODUCT]
         with open_labels(data) as db:
             others = db.execute(query, values).fetchall()
     vectors = np.array([vector, *(np.frombuffer(row["vector"], np.float32) for row in others)])
@@ -115,7 +115,7 @@ def hold(db: sqlite3.Connection, crops: list[sqlite3.Row], reviewer: str) -> lis
 
 def current_vectors(data: Path, batcher: Batcher, crops: list[sqlite3.Row]) -> dict[int, np.ndarray]:
     """By crop. The first few that have none under the model of today are embedded now."""
-    model = batcher.live.current().facts["model"]["fingerprint"]
+    model = batcher.live.current().metadata["model"]["fingerprint"]
     blobs = {row["id"]: row["vector"] for row in crops if row["model"] == model}
     if stale := [row for row in crops if row["model"] != model][:NEW_VECTORS]:
         fresh = list(zip(stale, suggest(batcher, [picture_of(data, row) for row in stale]), strict=True))

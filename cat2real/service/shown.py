@@ -8,8 +8,8 @@ from fastapi import Response
 from PIL import Image
 from pydantic import BaseModel, Field
 
-from cat2real.data import reviews
-from cat2real.data.reviews import stored_box
+from cat2real.data.annotations import reviews
+from cat2real.data.annotations.reviews import stored_box
 
 Json = dict[str, Any]
 Id = Annotated[int, Field(ge=0, lt=2**63)]

@@ -12,13 +12,12 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 from torchvision.ops import box_area, box_iou, nms
 
-from cat2real.data.decoding import decode, read_header
 from cat2real.data.images import Source, origin_of
+from cat2real.data.images.decoding import decode, read_header
 from cat2real.data.pictures import Box
-from cat2real.errors import UserError
 from cat2real.model.backbones import Backbone, pack_backbone, unpack_backbone
 from cat2real.model.devices import choose_device
-from cat2real.model.files import Record, read_file, save_file
+from cat2real.model.files import Record, read_file, refusing_damage, save_file
 from cat2real.shelves.network import Head, patch_features
 
 VERSION = 1
@@ -146,10 +145,8 @@ def save_detector(path: Path, detector: Detector, record: Record) -> None:
 
 def load_detector(path: Path, device: str | None = None) -> Detector:
     content = read_file(path, "detector", VERSION)
-    try:
+    with refusing_damage(path, "detector"):
         backbone = unpack_backbone(content).to(choose_device(device))
         head = new_head(backbone).requires_grad_(False)
         head.load_state_dict(content["head"])
         return Detector(backbone, head, content["confidence"])
-    except (KeyError, TypeError, ValueError, RuntimeError) as error:
-        raise UserError(f"{path} is a damaged detector ({error!r:.80}): copy or train it again") from None

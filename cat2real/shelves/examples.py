@@ -7,9 +7,9 @@ import numpy as np
 from numpy.random import Generator
 from PIL import Image, ImageFilter
 
-from cat2real.data.decoding import decode, read_header
 from cat2real.data.images import load_image
-from cat2real.data.margins import cut_out, is_blank
+from cat2real.data.images.decoding import decode, read_header
+from cat2real.data.images.margins import cut_out, is_blank
 from cat2real.data.pictures import BadImage, Picture
 from cat2real.errors import UserError
 from cat2real.feedback import note, progress

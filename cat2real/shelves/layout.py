@@ -8,19 +8,19 @@ import numpy as np
 from cat2real.data.pictures import Box
 
 
-class Place(NamedTuple):
+class ShelfPosition(NamedTuple):
     """Both count from 1."""
 
     row: int
     position: int
 
 
-def places(boxes: Sequence[Box]) -> list[Place]:
+def places(boxes: Sequence[Box]) -> list[ShelfPosition]:
     """Products of one shelf differ in height, but stand on one line. A photo may be askew, so that line may slope."""
     if not boxes:
         return []
     left, top, right, bottom = np.array(boxes, float).T
-    middle, height = (left + right) / 2, bottom - top
+    middle, height = (left + right) / 2, (bottom - top).clip(min=1)
     level = bottom - slope(middle, bottom, height) * middle
     rows: list[list[int]] = []
     for i in np.argsort(middle, kind="stable"):  # a row is followed from box to box, since perspective bends it
@@ -46,7 +46,7 @@ def places(boxes: Sequence[Box]) -> list[Place]:
             shelves.append(row)
     shelves.sort(key=lambda shelf: np.median(level[shelf]))
     found = {
-        i: Place(number, position)
+        i: ShelfPosition(number, position)
         for number, shelf in enumerate(shelves, 1)
         for position, i in enumerate(sorted(shelf, key=lambda i: middle[i]), 1)
     }

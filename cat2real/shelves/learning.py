@@ -4,10 +4,8 @@ The frozen backbone costs far more than the head, so a shelf's features are used
 """
 
 import math
-import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -20,11 +18,12 @@ from cat2real.errors import UserError
 from cat2real.feedback import note, progress
 from cat2real.model.backbones import Backbone
 from cat2real.model.encoder import fingerprint
-from cat2real.model.files import read_file, save_file
+from cat2real.model.files import ResumeFile, plain_values
 from cat2real.shelves.compose import Shelf
 from cat2real.shelves.detector import Detector, new_head
 from cat2real.shelves.network import Head, detection_loss, patch_features
 from cat2real.shelves.photos import Photo
+from cat2real.sources import package_fingerprint
 from cat2real.streams import in_threads
 
 BATCH, RECENT = 6, 600  # shelves in a step, and how many of the last they are drawn from
@@ -37,24 +36,17 @@ class Example(NamedTuple):
     known: Tensor | None
 
 
-class Resuming(NamedTuple):
-    path: Path
-    run: str  # tells this training from every other
-    every: float  # seconds
-
-
 def identify(backbone: Backbone, packs: Sequence[Image.Image], photos: Sequence[Photo], steps: int, seed: int) -> str:
     """A training is its backbone, its data's content, its settings, and the code in this folder."""
     data = [
         [zlib.crc32(pack.tobytes()) for pack in packs],
         [(p.digest, p.boxes.tolist(), p.known is None) for p in photos],
     ]
-    code = [file.read_text(encoding="utf-8") for file in sorted(Path(__file__).parent.glob("*.py"))]
-    return fingerprint(backbone.parameters(), [data, steps, seed, code])
+    return fingerprint(backbone.parameters(), [data, steps, seed, package_fingerprint(["shelves/*.py"])])
 
 
 def train_detector(
-    backbone: Backbone, draw: Callable[[Generator], Shelf], steps: int, seed: int, workers: int, resuming: Resuming
+    backbone: Backbone, draw: Callable[[Generator], Shelf], steps: int, seed: int, workers: int, resuming: ResumeFile
 ) -> Detector:
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
@@ -62,7 +54,7 @@ def train_detector(
     optimizer = torch.optim.AdamW(head.parameters(), RATE, weight_decay=WEIGHT_DECAY, fused=True)
     done = resume(resuming, head, optimizer)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda i: rate_factor((done + i + 1) / (steps + 1)))
-    first, saved, losses = max(0, done - RECENT + 1), time.monotonic(), []  # a resumed run draws the recent ones again
+    first, losses = max(0, done - RECENT + 1), []  # a resumed run draws the recent ones again
     recent: dict[int, Example] = {}
     shelves = in_threads(lambda i: draw(np.random.default_rng([seed, i])), range(first, steps), workers, ahead=4)
     for step, example in enumerate(
@@ -81,10 +73,8 @@ def train_detector(
         if (step + 1) % max(1, steps // 10) == 0:
             note(f"step {step + 1} of {steps}: loss {np.mean(losses):.3f}")
             losses.clear()
-        if time.monotonic() - saved >= resuming.every:
-            state = dict(run=resuming.run, step=step + 1, head=head.state_dict(), optimizer=optimizer.state_dict())
-            save_file(resuming.path, "unfinished detector", 1, state)
-            saved = time.monotonic()
+        state = dict(step=step + 1, head=dict(head.state_dict()), optimizer=optimizer.state_dict())
+        resuming.save_if_due(state.copy)
     return Detector(backbone, head.requires_grad_(False))
 
 
@@ -111,14 +101,14 @@ def learn(head: Head, batch: list[Example], rng: Generator) -> float:
     return loss.item()
 
 
-def resume(resuming: Resuming, head: Head, optimizer: torch.optim.Optimizer) -> int:
+def resume(resuming: ResumeFile, head: Head, optimizer: torch.optim.Optimizer) -> int:
     """The steps that this same training had made when it was killed."""
     if not resuming.path.exists():
         return 0
-    saved = read_file(resuming.path, "unfinished detector", 1)
-    if saved["run"] != resuming.run:
+    if (plain_values(resuming.path) or {}).get("run") != resuming.identity["run"]:
         note(f"{resuming.path} is of a training with other data or settings: starting anew")
         return 0
+    saved = resuming.read()
     head.load_state_dict(saved["head"])
     optimizer.load_state_dict(saved["optimizer"])
     note(f"resuming at step {saved['step']}")

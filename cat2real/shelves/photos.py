@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from cat2real.data.annotations import read_boxes
-from cat2real.data.crops import SPLITS
+from cat2real.data.annotations.crops import SPLITS
+from cat2real.data.annotations.reviews import NOT_A_PRODUCT, reviewed_crops
 from cat2real.data.loading import inspect, load_crops
 from cat2real.data.pictures import Picture, list_problems
-from cat2real.data.reading import Reading
-from cat2real.data.reviews import NOT_A_PRODUCT, reviewed_crops
+from cat2real.data.tables.reading import Reading
 from cat2real.errors import UserError
 from cat2real.feedback import note
 

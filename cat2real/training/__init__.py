@@ -1,1 +1,1 @@
-"""What surrounds the loop in common.py: settings, resuming, logs, several processes, the fast step."""
+"""What surrounds the loop in common.py: its settings, data, files and speed-ups; and what `best` trains with."""

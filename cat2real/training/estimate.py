@@ -10,10 +10,9 @@ from cat2real.data.pictures import Picture
 from cat2real.model.embedding import Embedder
 from cat2real.model.processes import process_count
 from cat2real.training import validation
-from cat2real.training.budget import STAND_INS
-from cat2real.training.selection import Selection
+from cat2real.training.mining import searched_part
+from cat2real.training.selection import STAND_INS, Selection
 from cat2real.training.settings import Extras
-from cat2real.training.survey import surveyed
 
 LONG = 2 * 3600  # seconds
 READING = 2e-9  # seconds for a byte of the cache
@@ -24,7 +23,7 @@ class Workload(NamedTuple):
     products: int
     images: int  # of the catalog, that are trained on
     validation: int  # images that each validation embeds
-    once: int  # further images that the frozen half sees once: the survey's, and the fixed scenes
+    once: int  # further images that the frozen half sees once: the mined catalog, and the fixed scenes
     queries: int  # in an epoch
 
 
@@ -39,7 +38,7 @@ class Costs(NamedTuple):
 
 
 def workload(selection: Selection, unlabelled: int, recipe: Any, extras: Extras, stage: int) -> Workload:
-    """Before the survey has said which crops and products take part."""
+    """Before the pseudo-labels and the mining have said which crops and products take part."""
     catalog, crops = selection.catalog, len(selection.crops) + unlabelled
     crops = min(crops, extras.most_images or crops)
     photographed = sorted({catalog.number[crop.product] for crop in selection.crops})[:crops]
@@ -49,12 +48,12 @@ def workload(selection: Selection, unlabelled: int, recipe: Any, extras: Extras,
         products = len(photographed) + (extras.rivals or 0)
         images = int(catalog.counts[photographed].sum()) + (extras.rivals or 0)
     if stage == 1 and (unlabelled or (is_large and crops)):
-        once += max(0, len(surveyed(catalog).images) - images)
+        once += max(0, len(searched_part(catalog).images) - images)
     stand_ins = len(photographed) if is_large and crops else products
     stand_ins = stand_ins if extras.rivals is None else min(stand_ins, STAND_INS)
     once += recipe.copies * stand_ins
     queries = max(crops / (1 - recipe.catalog_share), crops + stand_ins - len(photographed), extras.least_queries)
-    bank = min(crops, validation.BANK) if extras.correction == "on" else 0
+    bank = min(crops, validation.SMALL_BANK) if extras.correction == "on" else 0
     validated = len(selection.val) + len(selection.gallery.images) + bank if selection.val else 0
     return Workload(crops, products, images, validated, once, round(queries if crops else max(queries, 1024)))
 

@@ -1,20 +1,22 @@
-"""What a stage trains on, and what it validates on."""
+"""What a stage trains on and validates on, within bounds that keep it in the cache however large the catalog is."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from cat2real.data.catalog import Catalog
+from cat2real.data.catalogs import Catalog
 from cat2real.data.loading import Data
 from cat2real.data.pictures import Picture
 from cat2real.errors import UserError
 from cat2real.feedback import note
 from cat2real.model.checkpoints import Model
+from cat2real.model.correction import are_enough, in_turns
 from cat2real.model.encoder import fingerprint
 
 VALIDATION_IMAGES = 1500  # of the catalog, besides those of the validation products
 MOST_UNUSABLE = 0.05
+STAND_INS = 512  # products whose packshots are made into scenes
 
 
 class Selection(NamedTuple):
@@ -89,3 +91,31 @@ def other_categories(catalog: Catalog, count: int | None, seed: int) -> set[str]
 def describe(*lists: Sequence[Picture]) -> str:
     """A fingerprint of content, boxes and labels, in order; not of where the files lie."""
     return fingerprint([], [[(p.digest, p.box, p.product, p.row) for p in pictures] for pictures in lists])
+
+
+def within_budget(selection: Selection, most: int | None) -> Selection:
+    """At most so many crops and catalog images of their products; a few crops of every product come first."""
+    catalog, labels = selection.catalog, selection.catalog.labels(selection.crops)
+    order = in_turns(labels)
+    costs = np.ones(len(order), int)
+    firsts = np.unique(labels[order], return_index=True)[1]
+    costs[firsts] += catalog.counts[labels[order[firsts]]]
+    if most is None or costs.sum() <= most:
+        return selection
+    kept = np.sort(order[costs.cumsum() <= most])
+    note(f"training on {len(kept)} of the {len(order)} crops, which fit the cache; --most-images auto takes all")
+    return selection._replace(crops=[selection.crops[i] for i in kept])
+
+
+def some_stand_ins(labels: np.ndarray, products: int) -> np.ndarray:
+    """The products whose packshots are made into scenes, given the crops' labels. All seeds share their scenes.
+
+    Where there are enough crops, the other products are only negatives: their scenes would undo most of that gain.
+    """
+    chosen = np.unique(labels) if are_enough(labels) else np.arange(products)
+    return np.sort(np.random.default_rng(0).permutation(chosen)[:STAND_INS])
+
+
+def share_for(crops: int, share: float, least_queries: int) -> float:
+    """Of catalog queries. A few labels must not make an epoch shorter than it is with none."""
+    return max(share, 1 - crops / least_queries) if share and crops and least_queries else share

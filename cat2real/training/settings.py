@@ -1,10 +1,14 @@
-"""The settings that go beyond common.py's Recipe, the presets, and which source of a setting wins."""
+"""The settings that go beyond common.py's Recipe, which source of a setting wins, and which have no effect."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, fields
-from typing import Any
+from typing import Any, NamedTuple
+
+from cat2real.errors import UserError
 
 DEFAULT_BACKBONE = "google/siglip-base-patch16-224"
+FOR_LATER_STAGES = ("negatives", "views", "threshold", "drop_share")  # stage 1 only hands these on
+Values = Mapping[str, Any]  # settings, by their names
 
 
 @dataclass(frozen=True)
@@ -25,50 +29,88 @@ class Extras:
     shelf_context: str = "off"
 
 
-PRESETS: dict[str, dict[str, Any]] = {
-    "paper": dict(
-        backbone="facebook/dinov3-vitl16-pretrain-lvd1689m",
-        size=384,
-        batch=16,
-        accumulate=8,
-        base_rate=1e-5,
-        neighbors=50,
-        threshold=0.85,
-        augment=1.0,
-        correction="off",
-    ),
-    "best": dict(
-        backbone="google/siglip2-base-patch16-224",
-        train_blocks=0,
-        head="attention+words",
-        loss="softmax",
-        batch=64,
-        base_rate=1.2e-3,
-        augment=0.0,
-        augment_crops=0.0,
-        copies=4,
-        catalog_queries="scenes",
-        crowding=0.55,
-        rivals=1000,
-        most_images=10_000,
-        least_queries=1024,
-        shelf_context="on",
-    ),
-}
-PRESETS["fast"] = PRESETS["best"] | dict(patches=84, head="words")
+class Settings(NamedTuple):
+    recipe: Any
+    extras: Extras
+    preset: str | None
+    chosen: dict[str, Any]  # by a flag of this stage or of an earlier one. The next stage inherits these and the preset
+    origins: dict[str, str]  # where each value comes from
+
+    @property
+    def values(self) -> dict[str, Any]:
+        return asdict(self.recipe) | asdict(self.extras)
 
 
-def resolve(
-    recipe_class: Any, flags: Mapping[str, Any], preset: str | None, inherited: Mapping[str, Any]
-) -> tuple[Any, Extras]:
-    """Flags win over the preset, the preset over the checkpoint, and that over the defaults."""
-    settings = asdict(recipe_class()) | asdict(Extras())
-    of_presets = {name for values in PRESETS.values() for name in values} if preset else set()
-    settings |= {name: value for name, value in inherited.items() if name not in of_presets}  # no trace of another
-    settings |= PRESETS[preset] if preset else {}
-    settings |= {name: inherited[name] for name in ("backbone", "size") if name in inherited}
-    if "drop_share" in flags:
-        settings["threshold"] = None
-    settings |= flags
-    recipe, extras = (kind(**{f.name: settings[f.name] for f in fields(kind)}) for kind in (recipe_class, Extras))
-    return recipe, extras
+def resolve(recipe_class: Any, presets: Mapping[str, Values], flags: Values, parent: Values) -> Settings:
+    """Flags win over earlier stages' flags, those over the preset, and that over the defaults.
+
+    `parent` is the record of the checkpoint that the stage starts from, or empty.
+    """
+    defaults = asdict(recipe_class()) | asdict(Extras())
+    given = {name: flags[name] for name in defaults if name in flags}
+    inherited = {name: value for name, value in parent.get("chosen", {}).items() if name in defaults}
+    preset = flags.get("preset") or parent.get("preset")
+    if preset and preset not in presets:
+        raise UserError(f"the checkpoint was trained with --preset {preset}, which common.py lacks: give another")
+    of_preset = presets[preset] if preset else {}
+    if unknown := sorted(of_preset.keys() - defaults.keys()):
+        raise UserError(f"the preset {preset} in common.py has {unknown[0]}, which is not a setting")
+    if flags.get("preset"):  # it leaves no trace of another
+        inherited = {name: value for name, value in inherited.items() if not any(name in p for p in presets.values())}
+    if parent:
+        inherited |= model_of(parent, given, of_preset if preset != parent["preset"] else {})
+    if "drop_share" in given:
+        given.setdefault("threshold", None)
+
+    layers = {"defaults": defaults, f"--preset {preset}": of_preset, "the checkpoint": inherited, "flags": given}
+    values = {name: value for layer in layers.values() for name, value in layer.items()}
+    origins = {name: origin for origin, layer in layers.items() for name in layer}
+    recipe, extras = (kind(**{f.name: values[f.name] for f in fields(kind)}) for kind in (recipe_class, Extras))
+    return Settings(recipe, extras, preset, inherited | given, origins)
+
+
+def model_of(parent: Values, given: Values, new_preset: Values) -> dict[str, Any]:
+    """The checkpoint's backbone and size. A new preset that wants others is refused, unless flags overrule it."""
+    held = {name: parent["settings"][name] for name in ("backbone", "size")}
+    if given.get("backbone", held["backbone"]) != held["backbone"]:
+        raise UserError(f"the checkpoint holds {held['backbone']}: drop --backbone")
+    wanted = {"backbone": new_preset.get("backbone", held["backbone"]), "size": new_preset.get("size")}
+    if new_preset and (clashes := [name for name in held if name not in given and wanted[name] != held[name]]):
+        raise UserError(
+            f"this preset is for {as_flags(wanted, clashes)}, and the checkpoint was trained with another. Start "
+            f"from stage 1 with no --ckpt, or keep the checkpoint's by passing {as_flags(held, clashes)}"
+        )
+    return held
+
+
+def without_effect(values: Values) -> dict[str, str]:
+    """The settings that others switch off, each with the reason."""
+    cases = {
+        "margin": (values["loss"] == "softmax", "--loss softmax has no margin"),
+        "temperature": (values["loss"] == "triplet", "--loss triplet has no temperature"),
+        "crowding": (values["correction"] == "off", "it belongs to the correction, which is off"),
+        "drop_share": (values["threshold"] is not None, "--threshold takes its place"),
+        "layer_decay": (values["train_blocks"] in (0, 1), "no block below the top one trains"),
+    }
+    return {name: reason for name, (applies, reason) in cases.items() if applies}
+
+
+def bypassed(values: Values) -> dict[str, str]:
+    """The functions of common.py that a stage never calls under these settings, each with the reason."""
+    reasons: dict[str, str] = {}
+    if values["loss"] == "softmax":
+        reason = "--loss softmax takes its place. Edit cat2real/training/losses.py, or pass --loss triplet"
+        reasons |= dict.fromkeys(("triplet_loss", "triplet_losses", "squared_distance"), reason)
+    augments_queries = values["catalog_share"] and values["catalog_queries"] == "augmented"
+    if not (values["augment"] or values["augment_crops"] or augments_queries):
+        reasons["augment"] = "these settings augment nothing. Pass --augment 0.5 or --catalog-queries augmented"
+    return reasons
+
+
+def as_flags(values: Values, names: Iterable[str]) -> str:
+    """As they would be typed."""
+
+    def typed(value: object) -> str:
+        return "auto" if value is None else " ".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
+
+    return " ".join(f"--{name.replace('_', '-')} {typed(values[name])}" for name in names)

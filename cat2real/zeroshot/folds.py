@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cat2real.data.folders import locate
+from cat2real.data.images.folders import locate
 from cat2real.data.loading import Data
 from cat2real.data.pictures import Picture
-from cat2real.data.reading import Reading, read_text
-from cat2real.data.sheets import open_sheets
 from cat2real.data.tables import find_table
+from cat2real.data.tables.reading import Reading, read_text
+from cat2real.data.tables.sheets import open_sheets
 from cat2real.errors import UserError
-from cat2real.evaluation.scores import hits_of, summarise
+from cat2real.evaluation.scores import as_hits, summarise
 from cat2real.feedback import note
 from cat2real.model.checkpoints import Model
 
@@ -82,9 +82,9 @@ def figures_of(method: str, runs: Sequence[tuple[Fold, np.ndarray]], categories:
     """The figures for one method, from (scored fold, ranked classes) for each direction and seed."""
     figures: dict[str, list[dict[str, Any]]] = {"test": [], "train": []}
     for fold, ranked in runs:
-        figures[fold.name].append(
-            summarise(hits_of(ranked, fold.labels), [p.product for p in fold.pictures], categories)
-        )
+        found = ranked == fold.labels[:, None]
+        hits = as_hits(found[:, 0], found.any(axis=1))
+        figures[fold.name].append(summarise(hits, [p.product for p in fold.pictures], categories))
     every = [run["top1"] for run in figures["test"] + figures["train"]]
     return {
         "method": method,

@@ -11,13 +11,13 @@ from torch.nn.functional import normalize
 
 from cat2real.data.images import load_image, pad_to_square
 from cat2real.data.pictures import Picture
-from cat2real.data.reading import read_text
+from cat2real.data.tables.reading import read_text
 from cat2real.errors import UserError
 from cat2real.feedback import note, progress
+from cat2real.model.backbones import from_hub, pretrained, read_config
 from cat2real.model.cache import Cache
 from cat2real.model.devices import choose_device
 from cat2real.model.encoder import fingerprint
-from cat2real.model.hub import from_hub, pretrained, read_config
 from cat2real.streams import batches
 
 # The first is the "one prompt" of Table I.

@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from cat2real.errors import UserError
-from cat2real.extensions.prototypes import class_means
 from cat2real.feedback import note
+from cat2real.model.correction import prototypes_of
 from cat2real.model.search import search
 from cat2real.zeroshot.folds import Fold
 from cat2real.zeroshot.language import TextEncoder
@@ -31,7 +31,7 @@ class Result(NamedTuple):
 
 def nearest_class(photos: Tensor, vectors: Tensor, labels: np.ndarray) -> np.ndarray:
     """Five classes for each photo, by the mean of each class's vectors."""
-    return search(photos, *class_means(vectors, labels)).products
+    return search(photos, *prototypes_of(vectors, labels)).products
 
 
 # ---- Table I: a class is the mean of its name in some templates ----
@@ -104,7 +104,7 @@ def knn(folds: list[tuple[Fold, Fold]], ks: Sequence[int]) -> Iterator[Result]:
             if k > len(reference.labels):
                 raise UserError(f"--k {k}: the {reference.name} split has only {len(reference.labels)} photos")
             votes = KNeighborsClassifier(k).fit(reference.vectors, reference.labels).predict_proba(scored.vectors)
-            means, classes = class_means(reference.vectors, reference.labels)
+            means, classes = prototypes_of(reference.vectors, reference.labels)
             votes = np.where(votes > 0, votes, (scored.vectors @ means.T).numpy() - 2)  # prototypes fill the top five
             runs.append((scored, classes[np.argsort(-votes, axis=1, kind="stable")[:, :5]]))
         yield Result(f"{k}-NN", runs)

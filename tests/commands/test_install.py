@@ -8,13 +8,7 @@ import zipfile
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
-from kit import (
-    ROOT,
-    call,
-    pattern,
-    read_csv,
-    shell,
-)
+from kit import ROOT, call, pattern, read_csv, shell
 
 from cat2real import UserError
 from cat2real.data.loading import load_data

@@ -2,17 +2,11 @@
 
 import shutil
 import tempfile
-from types import SimpleNamespace
 
 import pytest
-from kit import (
-    call,
-    encoder_of,
-    write_csv,
-)
+from kit import call, encoder_of, write_csv
 
 from cat2real import UserError
-from cat2real.commands import allocator
 from cat2real.data.writing import whole_file, write_text
 from cat2real.model.checkpoints import save_checkpoint
 
@@ -86,13 +80,3 @@ def test_a_checkpoint_needs_no_temporary_folder_and_maps_no_file(models, tmp_pat
     monkeypatch.setattr("safetensors.torch.safe_open", None)  # Windows cannot delete what this has mapped
     save_checkpoint(tmp_path / "enc.pt", encoder, {})
     assert [path.name for path in tmp_path.iterdir()] == ["enc.pt"]
-
-
-def test_an_older_glibc_keeps_its_own_tuning(monkeypatch):
-    asked = []
-    monkeypatch.setattr(allocator.platform, "libc_ver", lambda: ("glibc", "2.31"))
-    monkeypatch.setattr(
-        allocator.ctypes, "CDLL", lambda _: SimpleNamespace(mallopt=lambda name, _: asked.append(name) or 0)
-    )
-    allocator.keep_freed_memory()
-    assert asked == [-3]  # it refuses the mmap threshold, so the trim threshold is not set

@@ -5,7 +5,7 @@ import sys
 import pytest
 from kit import ROOT, edit_csv, shell, write_csv
 
-from cat2real.model.peek import plain_values
+from cat2real.model.files import plain_values
 
 
 def without_torch(script, *args):

@@ -4,16 +4,13 @@ import json
 
 import globox
 import pytest
-from kit import (
-    pattern,
-    write_csv,
-)
+from kit import pattern, write_csv
 from PIL import Image
 
 from cat2real import UserError
 from cat2real.data.annotations import read_boxes
 from cat2real.data.loading import load_data
-from cat2real.data.reading import Reading
+from cat2real.data.tables.reading import Reading
 
 BOXES = {"milk": (100, 50, 300, 250), "007": (20, 30, 60, 90)}
 

@@ -4,20 +4,18 @@ import io
 from random import Random
 
 import pytest
-from kit import (
-    pattern,
-)
+from kit import pattern
 from PIL import Image
 
-from cat2real.data import demo_store
-from cat2real.data.copies import DECODED_AT, copies_among, sketch
-from cat2real.data.decoding import decode
+from cat2real.data.catalogs import demo_store
+from cat2real.data.images.copies import DECODED_AT, copies_among, perceptual_hash
+from cat2real.data.images.decoding import decode
 from cat2real.data.pictures import Picture
 
 
 def saved(image, format="PNG", **options):
     image.save(file := io.BytesIO(), format, **options)
-    return Picture("", sketch=sketch(decode(file.getvalue(), DECODED_AT)))
+    return Picture("", phash=perceptual_hash(decode(file.getvalue(), DECODED_AT)))
 
 
 @pytest.mark.parametrize("seed", range(20))

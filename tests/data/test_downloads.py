@@ -7,15 +7,12 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from kit import (
-    pattern,
-    write_csv,
-)
+from kit import pattern, write_csv
 
 from cat2real import Recognizer
-from cat2real.data import fetching
-from cat2real.data.catalog import read_catalog
-from cat2real.data.reading import Reading
+from cat2real.data.catalogs import read_catalog
+from cat2real.data.downloads import fetching
+from cat2real.data.tables.reading import Reading
 
 
 class Handler(BaseHTTPRequestHandler):

@@ -5,17 +5,11 @@ from pathlib import Path
 
 import openpyxl
 import pytest
-from kit import (
-    call,
-    pattern,
-    read_csv,
-    stage1_flags,
-    write_workbook,
-)
+from kit import call, pattern, read_csv, stage1_flags, write_workbook
 
 from cat2real import Recognizer, UserError
-from cat2real.data.catalog import read_catalog, split_images
-from cat2real.data.reading import Reading
+from cat2real.data.catalogs import read_catalog, split_images
+from cat2real.data.tables.reading import Reading
 
 
 def listed(path, reading=None):

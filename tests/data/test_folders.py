@@ -4,14 +4,11 @@ import os
 import sys
 
 import pytest
-from kit import (
-    pattern,
-    write_csv,
-)
+from kit import pattern, write_csv
 
 from cat2real import UserError
-from cat2real.data.catalog import read_catalog
-from cat2real.data.folders import image_files
+from cat2real.data.catalogs import read_catalog
+from cat2real.data.images.folders import image_files
 from cat2real.data.loading import load_data
 
 

@@ -5,9 +5,7 @@ import zlib
 
 import numpy as np
 import pytest
-from kit import (
-    pattern,
-)
+from kit import pattern
 from PIL import Image, ImageCms, ImageOps, PngImagePlugin, TiffImagePlugin
 
 from cat2real.data import images

@@ -7,23 +7,15 @@ import random
 import shutil
 
 import pytest
-from kit import (
-    call,
-    edit_csv,
-    make_data,
-    read_csv,
-    stage1_flags,
-    write_csv,
-    write_workbook,
-)
+from kit import call, edit_csv, make_data, read_csv, stage1_flags, write_csv, write_workbook
 
 from cat2real import UserError
-from cat2real.data.catalog import read_catalog
-from cat2real.data.crops import read_crops
-from cat2real.data.ids import read_ids
+from cat2real.data.annotations.crops import read_crops
+from cat2real.data.catalogs import read_catalog
 from cat2real.data.loading import load_data
-from cat2real.data.reading import Reading
 from cat2real.data.tables import read_table
+from cat2real.data.tables.ids import read_ids
+from cat2real.data.tables.reading import Reading
 
 
 def table(tmp_path, text, name="catalog.csv"):

@@ -4,13 +4,10 @@ import shutil
 
 import numpy as np
 import pytest
-from kit import (
-    call,
-    edit_csv,
-)
+from kit import call, edit_csv, hits_of
 from PIL import Image
 
-from cat2real.evaluation.scores import hits_of, interval, summarise
+from cat2real.evaluation.scores import interval, summarise
 
 
 def evaluate(tmp_path, *flags):

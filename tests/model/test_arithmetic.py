@@ -82,9 +82,8 @@ def test_fp32_is_remembered_and_stored_files_that_name_nothing_keep_it(models, d
         call("recognize", *index, *flags)
         used.append(Recognizer(tmp_path / "index").model.encoder.backbone.arithmetic == "fp32")
     assert used == [False, True, True, False]
-    model = load_model(tmp_path / "enc1.pt")
-    del model.record["arithmetic"]
-    assert model.embedder().encoder.backbone.arithmetic == "fp32"
+    torch.save({k: v for k, v in torch.load(tmp_path / "enc1.pt").items() if k != "arithmetic"}, tmp_path / "older.pt")
+    assert load_model(tmp_path / "older.pt").embedder().encoder.backbone.arithmetic == "fp32"
 
 
 @needs_avx2

@@ -4,9 +4,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from kit import (
-    pattern,
-)
+from kit import pattern
 
 from cat2real.data import images
 from cat2real.data.loading import load_data

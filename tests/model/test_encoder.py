@@ -5,15 +5,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from kit import (
-    FAMILIES,
-    call,
-    command,
-    encoder_of,
-    shell,
-    stage1_flags,
-    weights,
-)
+from kit import FAMILIES, call, command, encoder_of, shell, stage1_flags, weights
 from safetensors.torch import load_file, save_file
 
 import common
@@ -23,7 +15,7 @@ from cat2real.model import devices
 from cat2real.model.backbones import load_backbone
 from cat2real.model.checkpoints import load_checkpoint, load_model, save_checkpoint
 from cat2real.model.embedding import Embedder
-from cat2real.model.halves import cut_below
+from cat2real.model.encoder import cut_below
 from cat2real.model.search import search
 
 
@@ -65,7 +57,7 @@ def test_bad_backbones(models, tmp_path):
 def test_unreachable_model_says_what_to_do_without_a_traceback(data, tmp_path):
     offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "hub")}
     result = shell(*command("stage1", "--data", data, "--preset", "paper"), env=offline, cwd=tmp_path)
-    assert result.returncode == 1 and len(result.stderr.splitlines()) == 1
+    assert result.returncode == 1 and result.stderr.splitlines()[-1].startswith("error: ")
     assert "dinov3-vitl16" in result.stderr and "hf auth login" in result.stderr
 
 

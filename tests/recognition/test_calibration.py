@@ -3,11 +3,7 @@ import shutil
 
 import numpy as np
 import pytest
-from kit import (
-    call,
-    make_data,
-    pattern,
-)
+from kit import call, make_data, pattern
 from PIL import Image
 
 from cat2real import Recognizer, UserError

@@ -4,18 +4,10 @@ import re
 import sys
 
 import pytest
-from kit import (
-    ROOT,
-    call,
-    make_data,
-    pattern,
-    read_csv,
-    shell,
-    stage1_flags,
-)
+from kit import ROOT, call, make_data, pattern, read_csv, shell, stage1_flags
 from PIL import ImageOps
 
-from cat2real.data.reviews import PRODUCT
+from cat2real.data.annotations.reviews import PRODUCT
 from cat2real.service import labels
 
 

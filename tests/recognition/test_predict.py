@@ -4,14 +4,7 @@ import subprocess
 import sys
 
 import pytest
-from kit import (
-    ROOT,
-    call,
-    pattern,
-    read_csv,
-    shelf_of,
-    write_csv,
-)
+from kit import ROOT, call, pattern, read_csv, shelf_of, write_csv
 from PIL import Image
 from pycocotools.coco import COCO
 

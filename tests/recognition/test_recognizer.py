@@ -7,12 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from kit import (
-    ROOT,
-    pattern,
-    shelf_of,
-    shell,
-)
+from kit import ROOT, pattern, shelf_of, shell
 from PIL import Image
 
 from cat2real import Recognizer, UserError

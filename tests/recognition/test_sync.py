@@ -5,14 +5,7 @@ import sqlite3
 import sys
 
 import pytest
-from kit import (
-    ROOT,
-    call,
-    make_data,
-    pattern,
-    read_csv,
-    shell,
-)
+from kit import ROOT, call, make_data, pattern, read_csv, shell
 from PIL import Image
 
 from cat2real import Recognizer, UserError
@@ -79,7 +72,7 @@ def test_an_unreadable_image_keeps_its_vector(shop):
 KILLED_SYNC = """
 import os, sys, recognize
 from cat2real.recognition import sync
-sync.write_facts = lambda *args, **facts: os._exit(9)  # inside the last transaction, after the swap
+sync.write_metadata = lambda *args, **metadata: os._exit(9)  # inside the last transaction, after the swap
 recognize.main(sys.argv[1:])
 """
 
@@ -95,7 +88,7 @@ def test_a_killed_sync_leaves_the_old_catalog_and_its_new_vectors(shop, tmp_path
 def test_a_reader_during_a_sync_sees_the_old_catalog(shop, tmp_path, monkeypatch):
     shop.data, seen = make_data(tmp_path / "larger", 9), []
     monkeypatch.setattr(
-        sync, "write_facts", lambda *_, **facts: seen.append(len(Recognizer(shop.file).gallery.entries))
+        sync, "write_metadata", lambda *_, **metadata: seen.append(len(Recognizer(shop.file).gallery.entries))
     )
     shop.index()
     assert seen == [12] and len(Recognizer(shop.file).gallery.entries) == 18

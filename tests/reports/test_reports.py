@@ -2,16 +2,13 @@ import re
 import shutil
 
 import numpy as np
-from kit import (
-    call,
-    edit_csv,
-)
+from kit import call, edit_csv, hits_of
 
 import common
 from cat2real.data.loading import load_data
 from cat2real.data.pictures import Picture
 from cat2real.evaluation.models import Scored
-from cat2real.evaluation.scores import hits_of, summarise
+from cat2real.evaluation.scores import summarise
 from cat2real.recognition.decisions import Prediction
 from cat2real.recognition.gallery import Match
 from cat2real.reports.evaluation import write_evaluation_report

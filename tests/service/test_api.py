@@ -8,13 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
-from kit import (
-    call,
-    pattern,
-    png,
-    shelf_of,
-    write_csv,
-)
+from kit import call, pattern, png, shelf_of, write_csv
 
 from cat2real import Recognizer, UserError
 from cat2real.model.embedding import Embedder

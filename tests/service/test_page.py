@@ -4,14 +4,11 @@ import os
 import shutil
 
 import pytest
-from kit import (
-    pattern,
-    shelf_of,
-)
+from kit import pattern, shelf_of
 from playwright.sync_api import expect, sync_playwright
 
 from cat2real import Recognizer
-from cat2real.data.reviews import reviewed_crops
+from cat2real.data.annotations.reviews import reviewed_crops
 
 BROWSER = os.environ.get("CHROMIUM") or next(
     filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None

@@ -5,17 +5,12 @@ import threading
 from contextlib import suppress
 
 import httpx
-from kit import (
-    pattern,
-    png,
-    shelf_of,
-    write_csv,
-)
+from kit import pattern, png, shelf_of, write_csv
 
 from cat2real import Recognizer
+from cat2real.data.annotations.reviews import PRODUCT, reviewed_crops
 from cat2real.data.loading import load_data
-from cat2real.data.reading import Reading
-from cat2real.data.reviews import PRODUCT, reviewed_crops
+from cat2real.data.tables.reading import Reading
 from cat2real.shelves.photos import boxed_photos
 
 

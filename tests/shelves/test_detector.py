@@ -7,21 +7,17 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from kit import (
-    call,
-    read_csv,
-    shelf_of,
-    write_csv,
-)
+from kit import call, read_csv, shelf_of, write_csv
 from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from scipy import ndimage
 
 from cat2real import Recognizer, UserError
-from cat2real.data.reading import Reading
+from cat2real.data.tables.reading import Reading
 from cat2real.evaluation.detection import DetectionScores, match_boxes
-from cat2real.shelves import compose, learning
+from cat2real.model import files
+from cat2real.shelves import compose
 from cat2real.shelves import detector as detector_module
 from cat2real.shelves.detector import Detector, load_detector, one_for_each
 from cat2real.shelves.examples import window
@@ -171,7 +167,7 @@ def test_only_training_photos_teach_the_detector(data, tmp_path):
 
 
 def test_a_killed_training_resumes_to_the_same_detector(models, data, detector, tmp_path, monkeypatch, capsys):
-    def killed(*args, save=learning.save_file):
+    def killed(*args, save=files.save_file):
         save(*args)
         if args[-1]["step"] == 2:
             raise KeyboardInterrupt
@@ -190,7 +186,7 @@ def test_a_killed_training_resumes_to_the_same_detector(models, data, detector, 
         "--out",
         tmp_path / "d.pt",
     ]
-    monkeypatch.setattr(learning, "save_file", killed)
+    monkeypatch.setattr(files, "save_file", killed)
     with pytest.raises(KeyboardInterrupt):
         call("recognize", *flags)
     call("recognize", *flags)

@@ -3,30 +3,16 @@
 import json
 import shutil
 import subprocess
-import sys
 import time
-from types import ModuleType
 
 import numpy as np
 import pytest
 import torch
-from kit import (
-    ROOT,
-    call,
-    command,
-    encoder_of,
-    pattern,
-    read_csv,
-    stage1_flags,
-    weights,
-    without_val,
-)
+from kit import ROOT, call, command, read_csv, stage1_flags, weights, without_val
 
 import common
 from cat2real import UserError
 from cat2real.commands import stages
-from cat2real.model.halves import where_it_trains
-from cat2real.training import edits, similarities
 
 
 def test_files_that_the_stages_leave(trained):
@@ -97,100 +83,10 @@ def test_a_killed_run_resumes_to_the_same_weights(trained, data, tmp_path, capsy
 
 def test_a_second_training_in_one_folder_is_refused(trained, tmp_path):
     flags = ["--ckpt", str(trained / "enc1.pt"), "--out", str(tmp_path)]
-    with stages.open_stage(2, "", common, flags), pytest.raises(UserError, match="another command is writing"):
+    paper = common.Recipe, common.PRESETS, common.CannotTrain
+    with (
+        stages.open_run(2, "", str(ROOT / "stage2.py"), flags, *paper),
+        pytest.raises(UserError, match="another command is writing"),
+    ):
         call("stage3", *flags)
     assert not list(tmp_path.iterdir())
-
-
-@pytest.fixture
-def edited(tmp_path, monkeypatch):
-    """Runs a stage script from a copy of the top level, in which some text has been replaced."""
-
-    def run(script, old, new, *flags):
-        modules = {}
-        for name in ("common", script):
-            (file := tmp_path / f"{name}.py").write_text((ROOT / f"{name}.py").read_text().replace(old, new))
-            modules[name] = ModuleType(name)
-            modules[name].__file__ = str(file)
-            monkeypatch.setitem(sys.modules, name, modules[name])
-            exec(compile(file.read_text(), str(file), "exec"), vars(modules[name]))
-        modules[script].main(list(map(str, flags)))
-
-    return run
-
-
-@pytest.mark.parametrize(
-    "old, new",
-    [
-        ("+ margin).relu()", "+ margin).relu().square()"),
-        ("np.arange(n, 0, -1) /", "np.arange(1, n + 1) /"),
-        ("rng.uniform(-12, 12)", "rng.uniform(-40, 40)"),
-        ("depth // 2 if", "depth // 4 if"),
-        ("positives += common.best_view(similar, queries)", "pass"),
-        ("        optimizer.step()\n", ""),
-    ],
-)
-def test_an_edit_to_the_method_changes_what_runs(edited, trained, data, tmp_path, old, new):
-    without_val(data)
-    flags = ["--ckpt", trained / "enc1.pt", "--data", data, "--out", tmp_path / "out", "--margin", 0.5, "--epochs", 1]
-    edited("stage2", "", "", *flags)
-    before = weights(tmp_path / "out/enc2.pt")
-    with pytest.raises(UserError, match="other code for the method.*--overwrite"):
-        edited("stage2", old, new, *flags)
-    edited("stage2", old, new, *flags, "--overwrite")
-    assert not torch.equal(before["layernorm.weight"], weights(tmp_path / "out/enc2.pt")["layernorm.weight"])
-
-
-def test_an_edit_to_a_comment_is_no_edit(edited, trained, tmp_path, capsys):
-    edited(
-        "stage2",
-        "# Eq. 4",
-        "# Equation 4",
-        "--ckpt",
-        trained / "enc1.pt",
-        "--out",
-        shutil.copytree(trained, tmp_path / "out"),
-    )
-    assert "already this run's result" in capsys.readouterr().err
-
-
-def test_a_function_replaced_in_memory_is_an_edit(trained, tmp_path, monkeypatch):
-    monkeypatch.setattr(common, "triplet_loss", lambda query, positive, *_: common.squared_distance(query, positive))
-    with pytest.raises(UserError, match="other code"):
-        call("stage2", "--ckpt", trained / "enc1.pt", "--out", shutil.copytree(trained, tmp_path / "out"))
-
-
-@pytest.mark.parametrize("released", [False, True])
-def test_an_edit_to_is_is_not_answered_from_the_old_file(edited, trained, tmp_path, released):
-    shutil.copy(trained / "enc1.pt", tmp_path)
-    for name in ("ps1.npz", "is1.npz"):
-        np.savez(tmp_path / name, **{k: v for k, v in np.load(trained / name).items() if k != "code" or not released})
-    edited("stage2", "@ crops[i]", "@ crops[i] / 2", "--ckpt", tmp_path / "enc1.pt")
-    np.testing.assert_allclose(
-        np.load(tmp_path / "is1.npz")["scores"], np.load(trained / "is1.npz")["scores"] / 2, atol=1e-5
-    )
-
-
-def test_an_edit_is_not_resumed_from_the_old_state(edited, trained, tmp_path, capsys):
-    flags = ["--ckpt", trained / "enc1.pt", "--out", tmp_path / "out", "--save-every", 0]
-    with pytest.raises(ZeroDivisionError):
-        edited("stage2", "gradient /= size", "gradient /= size + 0 / (step - 3)", *flags)
-    assert (tmp_path / "out/resume2.pt").exists()
-    edited("stage2", "", "", *flags, "--overwrite")
-    assert "resuming" not in capsys.readouterr().err
-
-
-def test_unfrozen_patch_embeddings_train(edited, models, data, tmp_path):
-    without_val(data)
-    old, new = "    encoder.requires_grad_(False)\n", "    encoder.requires_grad_(True)\n"
-    with pytest.raises(KeyError):  # Eq. 4 gives them no rate, and they are not left behind in silence
-        edited("stage1", old, new, *stage1_flags(models["dinov2"], data, tmp_path / "out"))
-    encoder = encoder_of(models["dinov2"]).requires_grad_(True)
-    halves = where_it_trains(encoder)
-    halves.upper(halves.lower(torch.tensor(np.array(pattern(0)))[None]))[0, 0].backward()
-    assert encoder.backbone.model.embeddings.cls_token.grad.any()
-
-
-def test_released_similarity_files_are_known_to_be_of_todays_method():
-    """If you have changed PS or IS on purpose, this fails. If you have only tidied their code, update the constant."""
-    assert edits.similarities_fingerprint(vars(common)) == similarities.RELEASED_METHOD

@@ -2,7 +2,6 @@
 
 import re
 from functools import partial
-from threading import current_thread
 
 import numpy as np
 import pytest
@@ -12,6 +11,7 @@ from kit import (
     FAMILIES,
     call,
     edit_csv,
+    encoder_of,
     make_data,
     pattern,
     stage1_flags,
@@ -27,10 +27,9 @@ import stage1
 from cat2real import UserError
 from cat2real.model.backbones import load_backbone
 from cat2real.model.checkpoints import load_checkpoint
-from cat2real.model.embedding import Embedder
 from cat2real.training import trainer as trainer_module
 from cat2real.training.estimate import Costs, Workload, forecast, seconds_for
-from cat2real.training.steps import Totals
+from cat2real.training.step import Totals
 from cat2real.training.validation import Validation
 
 
@@ -42,7 +41,7 @@ def test_whole_updates_equal_plain_transformers_and_adamw(models, data, tmp_path
     )
     crops = [(p, pattern(2 * p + i % 2, 12, 1000 * p + i)) for p in (0, 1) for i in range(6)]
     edit_csv(data / "queries.csv", lambda rows: [r for r in rows if r["product_id"] < "p2" and r["split"] == "train"])
-    monkeypatch.setattr("cat2real.training.steps.WORTHWHILE", worthwhile)
+    monkeypatch.setattr("cat2real.training.step.WORTHWHILE", worthwhile)
     plain = ["--augment", 0, "--augment-crops", 0, "--catalog-share", 0, "--batch", 6, "--accumulate", 2]
     call("stage1", *stage1_flags(models["dinov2"], data, tmp_path), *plain, "--clip", 0.01, "--margin", 0.5)
 
@@ -109,8 +108,8 @@ def test_fast_step_has_the_plain_steps_gradient(models, data, tmp_path, family, 
     for last_active in (1, 0):
         trainer.encoder.zero_grad()
         step.last = Totals(triplets=1, active=last_active)
-        step.embed_for_step(dataset.images[:6] + dataset.crops[:18])  # as stage 3 does
-        step.backward(triplets, step.feeder.encode, common.triplet_losses, recipe)
+        step.embed(dataset.images[:6] + dataset.crops[:18])  # as stage 3 does
+        step.backward(triplets, step.loader.encode, common.triplet_losses, recipe)
         results.append([vars(step.last), *(p.grad for p in trainer.encoder.trainable().values())])
     assert 0 < step.last.active < step.last.triplets or "softmax" in extra  # some triplets are active, and some are not
     torch.testing.assert_close(*results, atol=2e-4, rtol=1e-3)
@@ -127,7 +126,6 @@ def test_fast_step_has_the_plain_steps_gradient(models, data, tmp_path, family, 
 def test_mixed_precision_trains_float32_weights(models, tmp_path, monkeypatch, family, recipe):
     """The casts of the CUDA path, on the CPU."""
     data = make_data(tmp_path / "data", *((12, ["train"] * 9) if "words" in recipe else (6, ["train"] * 6)))
-    monkeypatch.setattr("cat2real.training.fast.NOTES_BYTES", 0)
     monkeypatch.setattr("cat2real.model.encoder.mixed_precision", lambda *_: torch.autocast("cpu", torch.bfloat16))
     flags = ["--cache-gb", 0, "--arithmetic", "bf16", "--epochs", 1]
     call("stage1", *stage1_flags(models[family], data, tmp_path), *flags, *recipe.split())
@@ -162,7 +160,7 @@ def test_an_earlier_epoch_is_handed_on_only_if_it_is_surely_better(
     snapshots = []
 
     def peaks_in_the_middle(validation):
-        snapshots.append(validation.feeder.embedder.encoder.backbone.model.layernorm.weight.detach().clone())
+        snapshots.append(validation.loader.embedder.encoder.backbone.model.layernorm.weight.detach().clone())
         return [i < [6, 12, right_at_the_end][len(snapshots) - 1] for i in range(12)]
 
     monkeypatch.setattr(Validation, "hits", peaks_in_the_middle)
@@ -171,18 +169,30 @@ def test_an_earlier_epoch_is_handed_on_only_if_it_is_surely_better(
     assert [i for i, w in enumerate(snapshots) if torch.equal(w, handed_on)] == [kept]
 
 
-def test_loading_ahead_changes_nothing_and_loads_nothing_twice(models, data, tmp_path, monkeypatch):
-    loads, results, load = [], [], Embedder.load
-    monkeypatch.setattr(Embedder, "load", lambda *args, **kw: loads.append(current_thread().name) or load(*args, **kw))
+def train_stage1(dataset, recipe, trainer):
+    rule = partial(stage1.sample, dataset, recipe)
+    for update in common.train(trainer.encoder, dataset, recipe, 1, rule, **trainer.loop_options()):
+        trainer.record(update)
+    trainer.keep_best_weights()
+    return trainer.log.entries
+
+
+def test_loading_ahead_changes_nothing(models, data, tmp_path):
+    logs = []
     for ahead in (False, True):
-        flags = [*stage1_flags(models["dinov2"], data, tmp_path), "--cache-gb", 0, "--workers", 0, "--plain"]
-        dataset, recipe, trainer, _ = start(1, *flags)
-        trainer.loads_ahead, trainer.validation, rule = ahead, None, partial(stage1.sample, dataset, recipe)
-        loads.clear()
-        outcome = trainer.run(partial(common.train, trainer.encoder, dataset, recipe, 1, rule), rule)
-        results.append((outcome.log, len(loads), loads.count("MainThread")))
-    (log, total, _), (log_ahead, total_ahead, waited_for) = results
-    assert log_ahead == log and total_ahead <= total and waited_for < total / 4
+        dataset, recipe, trainer, _ = start(1, *stage1_flags(models["dinov2"], data, tmp_path), "--cache-gb", 0)
+        trainer.loads_ahead = ahead
+        logs.append(train_stage1(dataset, recipe, trainer))
+    assert logs[0] == logs[1] and logs[0][-1]["step"] == 12
+
+
+def test_the_loop_foresees_each_update_one_early(models, data):
+    dataset, recipe = common.read_dataset(data, "train"), common.Recipe(batch=16)
+    foreseen, taken = [], []
+    options = dict(foresee=foreseen.append, backward=lambda triplets, *_: taken.append(triplets) or 0.0)
+    encoder = encoder_of(models["dinov2"])
+    updates = list(common.train(encoder, dataset, recipe, 1, partial(stage1.sample, dataset, recipe), **options))
+    assert len(updates) == 6 and foreseen == taken[1:]
 
 
 @pytest.mark.parametrize("blocks, advice", [(None, "--preset best"), (0, "--preset fast")])
@@ -199,9 +209,8 @@ def test_the_forecast_by_hand(blocks, advice):
 def test_a_file_that_goes_bad_during_the_run_is_skipped(models, data, tmp_path, capsys):
     dataset, recipe, trainer, _ = start(1, *stage1_flags(models["dinov2"], data, tmp_path), "--cache-gb", 0)
     (data / "images/p0-0.png").write_bytes(b"")
-    rule = partial(stage1.sample, dataset, recipe)
-    outcome = trainer.run(partial(common.train, trainer.encoder, dataset, recipe, 1, rule), rule)
-    assert "p0-0.png: the file is empty" in capsys.readouterr().err and outcome.log[-1]["step"] == 12
+    log = train_stage1(dataset, recipe, trainer)
+    assert "p0-0.png: the file is empty" in capsys.readouterr().err and log[-1]["step"] == 12
 
 
 @pytest.mark.parametrize("extra", [[], ["--preset", "best", "--base-rate", 1e-3, "--least-queries", 0]])

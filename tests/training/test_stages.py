@@ -12,7 +12,6 @@ import common
 import stage1
 import stage2
 import stage3
-from cat2real.training.settings import resolve
 
 
 def rng():
@@ -26,8 +25,8 @@ def shows_side(picture):
 def drawn(script, ckpt, *flags):
     """The stage's objects, its PS and IS, and an epoch's draw."""
     run = start(int(script.__name__[-1]), "--ckpt", ckpt, *flags)
-    measure = partial(common.similarities, run.data, run.trainer.embed, run.recipe)
-    similar = common.Similarities(*run.files.read_similarities(measure))
+    measure = partial(common.similarities, run.data, run.trainer.loader.embed, run.recipe)
+    similar = common.Similarities(*run.folder.read_similarities(measure))
     kept = common.passes_filter(similar.scores.max(axis=1), run.recipe.threshold, run.recipe.drop_share)
     return run, similar, script.sample(run.data, run.recipe, similar, kept, rng())
 
@@ -56,8 +55,8 @@ def test_stage3_chooses_under_the_current_weights(trained, tmp_path):
     (data, _, trainer, _), _, draw = drawn(stage3, trained / "enc2.pt", "--out", tmp_path)
     choices = []
     for _ in range(2):
-        chosen = stage3.nearest_views(data, trainer.embed_for_step, draw)
-        scores = trainer.embed(data.queries) @ trainer.embed(data.images).T
+        chosen = stage3.nearest_views(data, trainer.step.embed, draw)
+        scores = trainer.loader.embed(data.queries) @ trainer.loader.embed(data.images).T
         for q, before, after in zip(draw.queries, np.column_stack(draw[1:]), np.column_stack(chosen[1:]), strict=True):
             assert after.tolist() == [front + int(scores[q, front + 1] > scores[q, front]) for front in before]
         choices.append(chosen.negatives)
@@ -71,7 +70,7 @@ def test_stage3_never_takes_a_shared_image_as_the_negative(trained, data, tmp_pa
     shutil.copy(data / "images/p0-side.png", data / "images/p1-side.png")
     run = start(3, "--ckpt", trained / "enc2.pt", "--data", data, "--out", tmp_path)
     chosen = stage3.nearest_views(
-        run.data, run.trainer.embed, common.Draw(np.array([1]), np.array([0]), np.array([[2]]))
+        run.data, run.trainer.loader.embed, common.Draw(np.array([1]), np.array([0]), np.array([[2]]))
     )
     assert (chosen.positives.tolist(), chosen.negatives.tolist()) == ([1], [[2]])
 
@@ -90,22 +89,16 @@ def test_ablation_flags(trained, tmp_path):
     assert len(set(draw(stage2, "--categories", 1)[0].categories)) == 1
 
 
-def test_paper_preset():
-    r, extras = resolve(common.Recipe, {"epochs": 7}, "paper", {})
-    assert (extras.size, r.effective_batch, r.base_rate, r.layer_decay, r.clip) == (384, 128, 1e-5, 0.75, 1)
-    assert (r.neighbors, r.threshold, r.epochs, r.train_blocks) == (50, 0.85, 7, None)
-
-
 def test_excluded_test_products_have_no_say_in_validation(trained, tmp_path):
-    data, *_, files = start(2, "--ckpt", trained / "enc1.pt", "--out", tmp_path)
+    data, *_, folder = start(2, "--ckpt", trained / "enc1.pt", "--out", tmp_path)
     assert "p5" not in {
-        picture.product for picture in files.selection.val + files.selection.gallery.images + data.queries
+        picture.product for picture in folder.selection.val + folder.selection.gallery.images + data.queries
     }
 
 
 def test_a_copy_of_a_training_photo_has_no_say_in_validation(models, data, tmp_path, capsys):
     Image.open(data / "images/p0-0.png").resize((48, 48)).save(data / "images/p0-6.png", "JPEG", quality=90)
-    val = start(1, *stage1_flags(models["dinov2"], data, tmp_path)).files.selection.val
+    val = start(1, *stage1_flags(models["dinov2"], data, tmp_path)).folder.selection.val
     assert len(val) == 11 and "leaving out 1 validation crops" in capsys.readouterr().err
 
 

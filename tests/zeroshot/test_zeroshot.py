@@ -5,18 +5,7 @@ import numpy as np
 import pytest
 import torch
 import transformers as tf
-from kit import (
-    SMALL,
-    TEXT,
-    VISION,
-    WORDS,
-    call,
-    edit_csv,
-    pattern,
-    read_csv,
-    tokenizer,
-    write_csv,
-)
+from kit import SMALL, TEXT, VISION, WORDS, call, edit_csv, pattern, read_csv, tokenizer, write_csv
 from PIL import Image
 
 from cat2real import UserError

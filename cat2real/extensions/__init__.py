@@ -1,1 +1,0 @@
-"""What goes beyond the paper. Each module stands alone."""

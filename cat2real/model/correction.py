@@ -1,0 +1,85 @@
+"""--correction on: a last correction of the vectors, so that tuning does not cost new products.
+
+Tuning pulls every store photo towards the packshots it was trained on, and those then win crops of
+products that came later. The correction is fitted once, on the training crops, and needs no labels
+for a new product. Its constants were chosen on products held out of training.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import normalize
+
+BANK = 4096  # training crops that a checkpoint remembers, as vectors
+NEAREST = 10  # of them, say how crowded a catalog image's neighbourhood is
+SHRINKAGE = 5  # added to each variance before whitening, in units of the mean variance
+FEWEST_PRODUCTS, FEWEST_CROPS = 10, 100
+
+
+class Correction(nn.Module):
+    """An encoder's finish."""
+
+    stored_as = "correction"
+
+    def __init__(self, means: Tensor, whitening: Tensor, bank: Tensor, crowding: Tensor) -> None:
+        super().__init__()
+        self.means, self.whitening, self.bank, self.crowding = map(nn.Buffer, (means, whitening, bank, crowding))
+
+    def forward(self, vectors: Tensor, catalog: bool) -> Tensor:
+        # 1. Remove the look of the domain: store or studio.
+        # 2. Shrink the directions in which photos of one product differ.
+        vectors = normalize((vectors - self.means[int(catalog)]) @ self.whitening)
+        if not catalog:
+            return vectors
+        # 3. Reduce hubness: shorten a catalog vector, and so lower its scores, if many training crops are near it.
+        hubness = (vectors @ self.bank.T).topk(min(NEAREST, len(self.bank))).values.mean(dim=1, keepdim=True)
+        return vectors * (1 - self.crowding * hubness)
+
+
+def are_enough(labels: np.ndarray) -> bool:
+    """With fewer crops, a mean describes their products and not the store."""
+    return len(labels) >= FEWEST_CROPS and len(np.unique(labels)) >= FEWEST_PRODUCTS
+
+
+def fit_correction(crops: Tensor, labels: np.ndarray, packshots: Tensor, crowding: float) -> Correction:
+    """From labelled crops' vectors, and those of the same products' catalog images."""
+    whitening = whitening_for(deviations(crops, labels), SHRINKAGE)
+    means = torch.stack([crops.mean(dim=0), packshots.mean(dim=0)])
+    return Correction(means, whitening, normalize((crops - means[0]) @ whitening), torch.tensor(crowding))
+
+
+def class_means(vectors: Tensor, labels: np.ndarray) -> tuple[Tensor, np.ndarray]:
+    """The mean vector of each label that occurs, and those labels."""
+    classes, place, counts = np.unique(labels, return_inverse=True, return_counts=True)
+    sums = torch.zeros(len(classes), vectors.shape[1]).index_add_(0, torch.from_numpy(place), vectors)
+    return sums / torch.from_numpy(counts)[:, None], classes
+
+
+def prototypes_of(vectors: Tensor, labels: np.ndarray) -> tuple[Tensor, np.ndarray]:
+    """The same, with each mean at unit length."""
+    means, classes = class_means(vectors, labels)
+    return normalize(means), classes
+
+
+def deviations(vectors: Tensor, labels: np.ndarray) -> Tensor:
+    """Each vector's way from the mean of its label."""
+    means, classes = class_means(vectors, labels)
+    return vectors - means[np.searchsorted(classes, labels)]
+
+
+def whitening_for(spread: Tensor, shrinkage: float) -> Tensor:
+    variances, directions = torch.linalg.eigh(spread.T @ spread / max(1, len(spread) - 1))
+    return directions / (variances.clamp(min=0) + shrinkage * variances.mean() + 1e-12).sqrt()
+
+
+def draw_bank(labels: np.ndarray, most: int = BANK) -> np.ndarray:
+    return np.sort(in_turns(labels)[:most])
+
+
+def in_turns(labels: np.ndarray) -> np.ndarray:
+    """The crops in a seeded order that takes a few of a product at a time, so that its spread can be seen."""
+    order = np.random.default_rng(0).permutation(len(labels))
+    order = order[np.argsort(labels[order], kind="stable")]
+    turn = (np.arange(len(order)) - np.searchsorted(labels[order], labels[order])) // NEAREST
+    luck = np.random.default_rng(0).random(labels.max(initial=0) + 1)[labels[order]]
+    return order[np.lexsort((luck, turn))]

@@ -1,0 +1,97 @@
+"""Running the network on some of the patches."""
+
+import numpy as np
+import pytest
+import torch
+from kit import call, make_data, stage1_flags
+from torch.nn.functional import adaptive_avg_pool1d
+
+from cat2real import UserError
+from cat2real.model.backbones import even_shares, load_backbone
+from cat2real.model.checkpoints import load_checkpoint
+from cat2real.model.pruning import chosen_places, find_sinks
+
+
+def square(*boxes):
+    """White, of 6 x 6 patches of 4 pixels, with red in the boxes."""
+    pixels = torch.full((1, 24, 24, 3), 255, dtype=torch.uint8)
+    for left, top, right, bottom in boxes:
+        pixels[:, top:bottom, left:right, 1:] = 0
+    return pixels
+
+
+@pytest.mark.parametrize(
+    "boxes, count, places",
+    [
+        ([(8, 0, 12, 24)], 6, [2, 8, 14, 20, 26, 32]),  # a tall pack keeps its ends
+        ([(0, 0, 24, 24)], 4, [14, 15, 20, 21]),  # a full photo keeps its middle
+        ([(20, 20, 24, 24)], 5, [14, 15, 20, 21, 35]),  # what is left goes to the middle, where a white pack would be
+        ([(0, 20, 2, 24), (12, 12, 13, 13)], 1, [30]),  # half a patch in a corner counts for more than a speck
+    ],
+)
+def test_the_choice_by_hand(boxes, count, places):
+    assert chosen_places(square(*boxes), 4, {"count": count + 1, "sinks": [5]}).tolist() == [[5, *places]]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_choice_has_no_place_twice_and_does_not_depend_on_the_batch(seed):
+    rng = np.random.default_rng(seed)
+    pixels = torch.cat([square((*rng.integers(0, 12, 2), *rng.integers(12, 25, 2))) for _ in range(8)])
+    focus = {"count": int(rng.integers(4, 36)), "sinks": rng.permutation(36)[:3].tolist()}
+    for image, places in zip(pixels, chosen_places(pixels, 4, focus).tolist(), strict=True):
+        assert len(set(places)) == focus["count"] and [places] == chosen_places(image[None], 4, focus).tolist()
+
+
+def test_the_tokens_are_those_that_transformers_makes(models):
+    backbone = load_backbone(str(models["siglip"]))
+    pixels = torch.randint(0, 256, (3, 32, 32, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    every = backbone.patches(pixels)
+    backbone.pruning = {"count": 6, "sinks": [0, 7]}
+    torch.testing.assert_close(backbone.patches(pixels), every[:, [0, 7, 5, 6, 9, 10]], atol=1e-4, rtol=0)
+
+
+def test_planted_sinks_are_found(models):
+    backbone = load_backbone(str(models["siglip"]))
+    backbone.model.embeddings.position_embedding.weight[[2, 3, 8, 15]] *= 100
+    assert find_sinks(backbone, torch.zeros(3, 32, 32, 3, dtype=torch.uint8)) == [2, 3, 8, 15]
+
+
+@pytest.mark.parametrize("items, parts", [(14, 7), (10, 7), (4, 7), (90, 49)])
+def test_even_shares_are_adaptive_pooling(items, parts):
+    torch.testing.assert_close(even_shares(items, parts), adaptive_avg_pool1d(torch.eye(items), parts).T)
+
+
+@pytest.mark.parametrize("crops", [9, 0], ids=["words", "attention"])
+def test_a_checkpoint_keeps_its_patches_until_another_preset(models, tmp_path, capsys, crops):
+    data = make_data(tmp_path / "data", 12, ["train"] * crops + ["test"] * 2)
+    flags = ["--preset", "fast", "--patches", 13, "--base-rate", 1e-3, "--least-queries", 0, "--epochs", 1]
+    call("stage1", *stage1_flags(models["siglip"], data, tmp_path), *flags)
+    call("stage2", "--ckpt", tmp_path / "enc1.pt")
+    call("evaluate", "--ckpt", tmp_path / "enc2.pt")
+    printed = capsys.readouterr()
+    assert "per image:  top-1 100.0" in printed.out and "stale" not in printed.err
+    encoder, lengths = load_checkpoint(tmp_path / "enc2.pt").encoder, []
+    encoder.blocks[0].register_forward_hook(lambda _, inputs, output: lengths.append(output.shape[1]))
+    encoder(torch.zeros(1, 32, 32, 3, dtype=torch.uint8))
+    assert lengths == [13]
+    with pytest.raises(UserError, match="at its own size"):
+        load_checkpoint(tmp_path / "enc2.pt", 24)
+    same = ["--backbone", models["siglip"], "--size", 32]
+    call("stage3", "--ckpt", tmp_path / "enc2.pt", "--preset", "best", *same, "--epochs", 1, "--least-queries", 0)
+    assert "focus" not in load_checkpoint(tmp_path / "enc3.pt").encoder.backbone.preprocessing
+
+
+def test_other_backbones_are_refused(models, data, tmp_path):
+    with pytest.raises(UserError, match="needs a SigLIP"):
+        call("stage1", *stage1_flags(models["dinov2"], data, tmp_path), "--patches", 10)
+
+
+def test_a_checkpoint_of_another_size_is_refused_with_two_ways_on(models, data, tmp_path):
+    call("stage1", *stage1_flags(models["siglip"], data, tmp_path), "--size", 24, "--epochs", 1)
+    flags = ["--ckpt", tmp_path / "enc1.pt", "--patches", 8, "--overwrite"]
+    with pytest.raises(UserError, match="pass --size 32, or train with --patches auto"):
+        call("stage2", *flags)
+    for way, size, has_focus in ((["--size", 32], 32, True), (["--patches", "auto"], 24, False)):
+        call("stage2", *flags, *way)
+        backbone = load_checkpoint(tmp_path / "enc2.pt").encoder.backbone
+        assert (backbone.size, bool(backbone.pruning)) == (size, has_focus)

@@ -156,9 +156,8 @@ class RunFolder:
         """None if they are missing, damaged or stale."""
         code, settings = self.matrices_code(), self.record["settings"]
         # A file that names no code was made by the unedited method, under its checkpoint's settings.
-        is_as_released = not edited(self.similarities_source()) and (
-            settings["neighbors"] == self.start.parent.get("settings", settings)["neighbors"]
-        )
+        earlier: Record = self.start.parent["settings"] if self.start.parent else settings
+        is_as_released = not edited(self.similarities_source()) and (settings["neighbors"] == earlier["neighbors"])
         with suppress(Exception), np.load(folder / f"ps{stage}.npz") as ps, np.load(folder / f"is{stage}.npz") as own:
             expected = [MATRICES_VERSION, self.matrices_fingerprint(ps["neighbors"].shape[1]), code]
             older = code if is_as_released else []

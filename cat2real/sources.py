@@ -20,12 +20,12 @@ PIXELS_TO_VECTORS = (
     "model/arithmetic.py",
     "model/backbones.py",
     "model/encoder.py",
-    "model/int8.py",
     "model/middle.py",
     "model/netvlad.py",
     "model/pruning.py",
 )
 TRAINING = (*PIXELS_TO_VECTORS, "data/images/scenes.py", "model/context.py", "model/correction.py", "training/*.py")
+TRAINING += ("model/open_set.py",)
 
 # The parts of common.py that something in the package can take the place of, each with its digest when unedited.
 UNEDITED = {

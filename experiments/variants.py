@@ -7,6 +7,8 @@ catalog      no crop is trained on, nor chooses the weights
 twenty       the same, but for twenty training crops
 unlabelled   the same as catalog, and the training photos lie in the folder unlabelled/
 missing      the products of unseen.txt are not in the catalog, nor among the test crops
+bare         no labelled crops at all
+withheld     no training or validation crop of the products of unseen.txt
 indexed      only the crops of the catalog's products
 """
 
@@ -52,11 +54,15 @@ def data_folder(name: str, roots: dict[str, Path], work: Path) -> Path:
         elif change == "missing":
             absent = (root / "unseen.txt").read_text().split()
             catalog, queries = ([row for row in rows if row["product_id"] not in absent] for rows in (catalog, queries))
+        elif change == "withheld":
+            absent = (root / "unseen.txt").read_text().split()
+            queries = [row for row in queries if row["split"] == "test" or row["product_id"] not in absent]
         elif change == "indexed":
             known = {row["product_id"] for row in catalog}
             queries = [row for row in queries if row["product_id"] in known]
     write_rows(folder / "catalog.csv", catalog)
-    write_rows(folder / "queries.csv", queries)
+    if "bare" not in changes:
+        write_rows(folder / "queries.csv", queries)
     if "unlabelled" in changes:  # under names that say nothing
         (folder / "unlabelled").mkdir(exist_ok=True)
         for i, row in zip(rng.permutation(len(train)), train, strict=True):

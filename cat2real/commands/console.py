@@ -18,6 +18,7 @@ from cat2real import feedback
 from cat2real.errors import UserError
 
 PACKAGE = Path(__file__).resolve().parent.parent
+SCRIPTS_FOLDER = PACKAGE / "scripts" if (PACKAGE / "scripts").is_dir() else PACKAGE.parent  # a wheel, or the checkout
 SCRIPTS = ("prepare", "stage1", "stage2", "stage3", "evaluate", "recognize", "zeroshot")
 
 
@@ -93,6 +94,14 @@ def launch() -> None:
     if len(sys.argv) < 2 or sys.argv[1] not in SCRIPTS:
         print(f"usage: cat2real {'|'.join(SCRIPTS)} [--help] ...")
         sys.exit(0 if sys.argv[1:] in (["-h"], ["--help"]) else 2)
-    folder = PACKAGE / "scripts" if (PACKAGE / "scripts").is_dir() else PACKAGE.parent  # a wheel, or the checkout
-    sys.path.insert(0, str(folder))
-    runpy.run_path(str(folder / f"{sys.argv.pop(1)}.py"), run_name="__main__")
+    run_script(SCRIPTS_FOLDER / f"{sys.argv[1]}.py", sys.argv[2:])
+
+
+def run_script(path: Path, argv: Sequence[object]) -> None:
+    """As `python path ...` would, but in this process."""
+    before = sys.argv, sys.path
+    sys.argv, sys.path = [str(path), *map(str, argv)], [str(path.parent), *sys.path]
+    try:
+        runpy.run_path(str(path), run_name="__main__")
+    finally:
+        sys.argv, sys.path = before

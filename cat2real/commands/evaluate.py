@@ -10,14 +10,14 @@ from cat2real.commands.console import table
 from cat2real.commands.evaluate_flags import read_evaluate_flags
 from cat2real.commands.flags import Flags, reading_of
 from cat2real.commands.indexing import open_recognizer
-from cat2real.data.loading import load_data
+from cat2real.data.loading import load_crops, load_data
 from cat2real.data.tables.ids import read_ids
 from cat2real.data.tables.reading import Reading
 from cat2real.data.writing import write_json
-from cat2real.evaluation.models import Scored, Scoring, score_model
+from cat2real.evaluation.models import Scored, Scoring, crops_of, score_model
 from cat2real.evaluation.scores import accuracy, interval, of_part, seen_and_unseen
 from cat2real.model.checkpoints import load_model
-from cat2real.recognition.deployed import score_index
+from cat2real.recognition.deployed import score_index, true_boxes
 from cat2real.reports.evaluation import write_evaluation_report
 
 
@@ -59,8 +59,12 @@ def of_models(flags: Flags, scoring: Scoring) -> tuple[list[Scored], Reading]:
 def of_index(flags: Flags, scoring: Scoring) -> tuple[list[Scored], Reading]:
     recognizer = open_recognizer(flags)
     reading = reading_of(flags).over(recognizer.metadata)
-    data = flags.data or Path(recognizer.metadata["data"])
-    return [score_index(recognizer, data, reading, flags.split, scoring)], reading
+    known = list(recognizer.gallery.names)
+    if flags.boxes:  # their units are not those of the data's boxes
+        crops = true_boxes(flags.boxes, known, reading._replace(box_units=flags.box_units), flags.split)
+    else:
+        crops = crops_of(load_crops(flags.data or Path(recognizer.metadata["data"]), known, reading), flags.split)
+    return [score_index(recognizer, crops, flags.split, scoring)], reading
 
 
 def describe(figures: dict[str, Any], brief: bool) -> str:
@@ -78,6 +82,10 @@ def describe(figures: dict[str, Any], brief: bool) -> str:
         parts.append("answers:  " + ", ".join(f"{count} {status}" for status, count in figures["statuses"].items()))
         precision = "none" if figures["precision"] is None else f"{figures['precision']:.1f}"
         parts.append(f"ok:  precision {precision}  coverage {figures['coverage']:.1f}")
+        parts.append(
+            f"facings:  F1 {figures['facings_f1']:.1f}  precision {figures['facings_precision']:.1f}  "
+            f"recall {figures['facings_recall']:.1f}  (with {figures['unlisted']} more crops of unlisted products)"
+        )
     if figures["unusable"]:
         parts.append(f"counted as misses: {figures['unusable']} crops that are unreadable or not in the catalog")
     return "\n".join(parts + leakage(figures))

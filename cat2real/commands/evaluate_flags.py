@@ -22,7 +22,8 @@ IN_AN_INDEX = {"rank_products": "an index is searched by cat2real/model/search.p
 def check_evaluate(doc: str | None, script: str) -> None:
     def check() -> None:
         flags = read_evaluate_flags(doc, script, None)
-        check_data(flags, catalog=not flags.index)  # an index has its own
+        if not flags.boxes:
+            check_data(flags, catalog=not flags.index)  # an index has its own
 
     run_command(check)
 
@@ -33,6 +34,7 @@ def read_evaluate_flags(doc: str | None, script: str, argv: list[str] | None) ->
     add_model_flags(parser).add_argument("--index", type=Path, help="what is deployed: with its calibration and photos")
     flag("--model", help="where the index's checkpoint or backbone is, if it has moved")
     flag("--data", type=Path, help="the data folder (default: the checkpoint's, or the index's)")
+    flag("--boxes", type=Path, metavar="FILE", help="with --index: every box of some photos, also of unlisted products")
     flag("--split", choices=["train", "val", "test"], default="test")
     others = "other checkpoints or backbones; the report shows the first"
     flag("--compare", nargs="+", default=[], metavar="MODEL", help=others)
@@ -48,9 +50,12 @@ def read_evaluate_flags(doc: str | None, script: str, argv: list[str] | None) ->
         raise UserError("give the data folder with --data")
     if flags.index and (flags.compare or flags.size):
         raise UserError("--index scores the index as it is: drop --compare and --size")
+    if flags.boxes and not flags.index:
+        raise UserError("--boxes scores how an index counts: give it with --index")
     check_files(checkpoint=flags.ckpt, index=flags.index)
     check_outputs(
-        [(flags.json, FIGURES), (flags.report, REPORT)], [flags.ckpt, flags.index, flags.subset, *flags.compare]
+        [(flags.json, FIGURES), (flags.report, REPORT)],
+        [flags.ckpt, flags.index, flags.boxes, flags.subset, *flags.compare],
     )
     unused = PLAIN_FORMS | (IN_AN_INDEX if flags.index else {})
     refuse_edits(definitions(Path(script).with_name("common.py")), unused, flags.allow_unused)

@@ -8,6 +8,7 @@ from typing import Any
 
 from cat2real.data.annotations import read_boxes
 from cat2real.data.annotations.boxes import Named
+from cat2real.data.annotations.crops import for_training
 from cat2real.data.images.folders import image_files
 from cat2real.data.pictures import Picture
 from cat2real.data.tables.reading import Reading
@@ -138,3 +139,8 @@ def named_boxes(source: Path, paths: Sequence[Path], reading: Reading) -> list[N
     if not boxes:
         raise UserError(f"{source} has no boxes")
     return boxes
+
+
+def training_boxes(source: Path, paths: Sequence[Path], reading: Reading) -> list[Picture]:
+    """As `named_boxes`, but for those of the validation and test splits."""
+    return for_training(named_boxes(source, paths, reading), source)

@@ -14,7 +14,7 @@ from cat2real.recognition.export import export as write_export
 from cat2real.recognition.index_file import Metadata, metadata_of, standing
 from cat2real.recognition.index_model import describe_model, model_path
 from cat2real.recognition.recognizer import Recognizer
-from cat2real.recognition.rule import MISSING_SHARE, PRECISION, is_outgrown
+from cat2real.recognition.rule import PRECISION, is_outgrown
 from cat2real.recognition.sync import CatalogExport, sync
 
 
@@ -48,12 +48,13 @@ def index(flags: Flags) -> None:
     about = dict(
         model=describe_model(name, model.encoder, flags.index),
         corrected=bool(model.encoder.finish.stored_as),
+        frozen=not model.record,
         arithmetic=remembered(arithmetic),
     )
     with led_group(
         model.encoder.device, embed=model.embedder(flags.cache_gb, flags.workers, arithmetic).embed
     ) as group:
-        counts, entries = sync(flags.index, group, about, export, flags.rebuild, flags.allow_removal)
+        counts, entries = sync(flags.index, group, model.encoder, about, export, flags.rebuild, flags.allow_removal)
     print("\n".join(f"{name}: {count}" for name, count in counts.items()))
     del model, group  # the calibration opens the index as `predict` will
     try:
@@ -65,7 +66,11 @@ def index(flags: Flags) -> None:
 def calibrate_if_due(flags: Flags, export: CatalogExport, now: Metadata, last: Metadata) -> None:
     """With the target of the `last` calibration, and with its data folder if that has more crops than the export."""
     products = now["products"]
-    if (current := metadata_of(flags.index).get("calibration")) and not is_outgrown(current, now):
+    if (
+        (current := metadata_of(flags.index).get("calibration"))
+        and current["weights"]
+        and not is_outgrown(current, now)
+    ):
         return
     data, crops = export.data, calibration.labelled_crops(export.data, products, export.reading)
     if last.get("data") and Path(last["data"]).exists() and Path(last["data"]) != data.resolve():
@@ -74,8 +79,8 @@ def calibrate_if_due(flags: Flags, export: CatalogExport, now: Metadata, last: M
     if not crops:
         raise UserError(f"{data} has no labelled validation crops")
     recognizer = open_recognizer(flags)
-    target = last.get("precision", PRECISION), last.get("missing_share", MISSING_SHARE)
-    note("calibrated " + describe(calibration.calibrate(recognizer, crops, data, *target), *target))
+    target = last.get("precision", PRECISION), last.get("asked_share")
+    note("calibrated " + describe(calibration.calibrate(recognizer, crops, data, *target), target[0]))
 
 
 def calibrate(flags: Flags) -> None:
@@ -84,12 +89,12 @@ def calibrate(flags: Flags) -> None:
     crops = calibration.labelled_crops(
         data, list(recognizer.gallery.names), reading_of(flags).over(recognizer.metadata)
     )
-    print(describe(calibration.calibrate(recognizer, crops, data, *target), *target))
+    print(describe(calibration.calibrate(recognizer, crops, data, *target), target[0]))
 
 
-def describe(result: calibration.Calibrated, precision: float, missing_share: float) -> str:
+def describe(result: calibration.Calibrated, precision: float) -> str:
     return (
-        f"on {result.crops} validation crops, if {missing_share:.0%} show a product that the catalog lacks:\n"
+        f"on {result.crops} validation crops, if {result.share:.0%} show a product that the catalog lacks:\n"
         f"precision {result.precision:.1%} (target {precision:.1%})\n"
         f"coverage {result.coverage:.1%} of the crops of indexed products"
     )

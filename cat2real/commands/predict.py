@@ -29,7 +29,7 @@ from cat2real.reports.predictions import PredictionReport
 from cat2real.reports.shelf_picture import Answer, picture_files, save_shelf_picture
 from cat2real.streams import batches
 
-COUNT_COLUMNS = ("image", "product_id", "name", "facings")
+COUNT_COLUMNS = ("image", "product_id", "name", "facings", "sure")
 BATCH = 128  # what a kill can cost
 Answered = list[tuple[Named, Prediction]]
 Answering = Callable[[list[Named]], Answered]

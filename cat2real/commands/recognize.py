@@ -1,5 +1,6 @@
 """Recognise products day to day: index a catalog, find the products on shelves, and name them.
 
+python recognize.py setup --data packshots shelves/ --out store
 python recognize.py index --ckpt enc3.pt --data data/grocery --index catalog.sqlite
 python recognize.py predict --index catalog.sqlite crops/ --out predictions.csv
 python recognize.py train-detector --data data/grocery --out detector.pt
@@ -10,7 +11,7 @@ import importlib
 from argparse import ArgumentParser
 from pathlib import Path
 
-from cat2real.commands.console import Parser
+from cat2real.commands.console import SCRIPTS_FOLDER, Parser
 from cat2real.commands.early import check_data, quietly
 from cat2real.commands.flags import (
     COUNT,
@@ -30,9 +31,27 @@ from cat2real.data.overwriting import COUNTS, DETECTIONS, DETECTOR, FIGURES, PRE
 from cat2real.data.tables.reading import Reading
 from cat2real.errors import UserError
 from cat2real.recognition.index_file import metadata_of
-from cat2real.recognition.rule import MISSING_SHARE, PRECISION
+from cat2real.recognition.rule import PRECISION
 
 BOXES = "a table with image, x1, y1, x2, y2; or COCO, YOLO, Pascal VOC or Label Studio"
+DETECTOR_BACKBONE, DETECTOR_STEPS = "facebook/dinov2-small", 1000
+
+
+def setup_flags(parser: ArgumentParser) -> None:
+    flag = parser.add_argument
+    flag("--data", type=Path, required=True, metavar="DIR", help="the packshots, with or without labelled crops")
+    flag("paths", nargs="*", type=Path, metavar="PHOTO", help="shelf photos or folders to learn from; no labels needed")
+    flag("--boxes", type=Path, metavar="FILE", help=f"where the products are in them, if you know: {BOXES}")
+    flag("--detector", type=Path, metavar="FILE", help="a detector that you have already")
+    flag("--out", type=Path, required=True, metavar="DIR", help="for catalog.sqlite, detector.pt and the checkpoints")
+    flag("--preset", choices=["best", "fast"], help="the recipe, if there is anything to train on (at first: best)")
+    flag("--backbone", help="a hub name or a local folder (at first: SigLIP 2 base)")
+    flag("--size", type=COUNT, metavar="PX", help="input side (at first: the backbone's own)")
+    flag("--detector-backbone", default=DETECTOR_BACKBONE, metavar="NAME", help="default: %(default)s")
+    flag("--detector-steps", type=COUNT, default=DETECTOR_STEPS, metavar="N", help="default: %(default)s")
+    flag("--allow-removal", action="store_true", help="confirm an export that loses over a fifth of the catalog")
+    add_reading_flags(parser)
+    add_speed_flags(parser)
 
 
 def index_flags(parser: ArgumentParser) -> None:
@@ -70,8 +89,7 @@ def calibrate_flags(parser: ArgumentParser) -> None:
     flag(
         "--missing-share",
         type=number(float, 0, 0.99),
-        default=MISSING_SHARE,
-        help="expected share of crops whose product the catalog lacks (default: %(default)s)",
+        help="expected share of crops whose product the catalog lacks (default: as in your photos, at least 0.2)",
     )
     add_reading_flags(parser)
     add_speed_flags(parser, cache_gb=0)
@@ -102,8 +120,8 @@ def train_detector_flags(parser: ArgumentParser) -> None:
     flag("--data", type=Path, required=True, metavar="DIR", help="its packshots are composed into shelves")
     flag("--boxes", type=Path, metavar="FILE", help=f"photos in which every product is boxed: {BOXES}")
     flag("--out", type=Path, default=Path("detector.pt"), metavar="FILE", help="default: detector.pt")
-    flag("--backbone", default="facebook/dinov2-small", help="it stays frozen (default: facebook/dinov2-small)")
-    flag("--steps", type=COUNT, default=1000, help="each draws one new shelf (default: 1000)")
+    flag("--backbone", default=DETECTOR_BACKBONE, help="it stays frozen (default: %(default)s)")
+    flag("--steps", type=COUNT, default=DETECTOR_STEPS, help="each draws one new shelf (default: %(default)s)")
     flag("--seed", type=number(int, 0), default=0)
     add_reading_flags(parser)
     add_saving_flag(add_speed_flags(parser, cache_gb=None, arithmetic=False))
@@ -145,6 +163,7 @@ def export_flags(parser: ArgumentParser) -> None:
 
 
 COMMANDS = {  # each is the function of its name, in the module given here
+    "setup": ("setup", setup_flags, "from packshots, and any photos or labels, to an index and a detector"),
     "index": ("indexing", index_flags, "make the index agree with the catalog"),
     "calibrate": ("indexing", calibrate_flags, "set the rule for which answers are ok"),
     "predict": ("predict", predict_flags, "name the product in each image or box, or all those on a shelf"),
@@ -155,8 +174,10 @@ COMMANDS = {  # each is the function of its name, in the module given here
 }
 
 
-def main(argv: list[str] | None = None) -> None:
+def main(argv: list[str] | None = None, scripts: Path = SCRIPTS_FOLDER) -> None:
+    """`scripts` is the folder of the stage scripts."""
     parser = Parser(__doc__)
+    parser.set_defaults(scripts=scripts)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, (_, add_flags, text) in COMMANDS.items():
         add_flags(commands.add_parser(name, help=text, description=text))
@@ -175,6 +196,14 @@ def check(flags: Flags) -> None:
     check_files(index=index, checkpoint=given.get("ckpt"), detector=given.get("detector"))
     if own := CHECKS.get(flags.command):
         own(flags)
+
+
+def check_setup(flags: Flags) -> None:
+    if flags.out.is_file():
+        raise UserError(f"{flags.out} is a file, and --out names a folder")
+    check_data(flags)
+    if not flags.boxes:
+        check_paths(flags.paths)
 
 
 def check_index(flags: Flags) -> None:
@@ -218,6 +247,7 @@ def check_detect(flags: Flags) -> None:
 
 
 CHECKS = {
+    "setup": check_setup,
     "index": check_index,
     "predict": check_predict,
     "train-detector": check_train_detector,

@@ -81,6 +81,8 @@ def read_stage_flags(
         raise UserError("give the data folder with --data")
     if flags.detector and not flags.unlabelled:
         raise UserError("--detector is for the shelf photos of --unlabelled")
+    if flags.detector and flags.boxes:
+        raise UserError("give --boxes or --detector, not both")
     check_files(checkpoint=flags.ckpt, detector=flags.detector)
     check_paths(flags.unlabelled or [])
     flags.out = flags.out or (flags.ckpt.parent if stage > 1 else Path())
@@ -109,6 +111,7 @@ def stage_parser(stage: int, doc: str | None, recipe_class: Any, presets: Mappin
     flag("--exclude-products", type=Path, metavar="FILE", help="Table 2: ids to purge from training")
     flag("--unlabelled", type=Path, nargs="+", metavar="PATH", help="store crops with no labels: images or folders")
     flag("--detector", type=Path, metavar="FILE", help="the images of --unlabelled are shelves: find their products")
+    flag("--boxes", type=Path, metavar="FILE", help="or take the unlabelled crops from these boxes, ignoring any ids")
     flag("--overwrite", action="store_true", help="train, and replace any result that is there")
     add_unused_flag(parser)
     add_reading_flags(parser)

@@ -1,5 +1,6 @@
 """What the main of a stage script opens: its flags and settings, its model and data, and its folder."""
 
+import os
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -11,7 +12,7 @@ import numpy as np
 import torch
 
 from cat2real.commands.early import PLAIN_FORMS, refuse_edits
-from cat2real.commands.flags import Flags, named_files, reading_of
+from cat2real.commands.flags import Flags, named_files, reading_of, training_boxes
 from cat2real.commands.stage_flags import read_stage_flags
 from cat2real.data.catalogs import data_folder
 from cat2real.data.loading import inspect, load_data
@@ -121,7 +122,7 @@ class Run:
         machine = Machine(flags.cache_gb, flags.workers, flags.arithmetic or model.arithmetic)
         setup = Setup(model, self.settings, machine, self.output, freeze, augmented)
         self.loader, selection, head, found = setup.prepare(selection, unlabelled)
-        (catalog, crops, _, val, _), encoder, self.embed = selection, self.loader.encoder, self.loader.embed
+        (catalog, crops, _, val, *_), encoder, self.embed = selection, self.loader.encoder, self.loader.embed
         note(f"stage {flags.stage}: {len(crops)} crops, {len(catalog.ids)} products, {len(val)} validation crops")
         if not crops:
             self.note_idle(("threshold", "drop_share", "augment_crops", "most_images"), "without training crops")
@@ -172,9 +173,9 @@ class Run:
         rank_products: Callable[..., Any],
     ) -> Trainer:
         """The arguments are common.py's. Faster forms stand in for its functions only while those are unedited."""
-        extras, (*_, val, gallery), edits = self.settings.extras, self.folder.selection, edited(self.method)
+        extras, (*_, val, gallery, unlisted), edits = self.settings.extras, self.folder.selection, edited(self.method)
         always_plain = self.flags.plain or "plain_backward" in edits
-        step = Step(self.loader, data, extras, plain_backward, number_inputs, always_plain)
+        step = Step(self.loader, data, extras, plain_backward, number_inputs, always_plain, unlisted)
         crowding = extras.crowding if extras.correction == "on" else None
         rank = rank_products if "rank_products" in edits else None
         validation = Validation(self.loader, data, val, gallery, crowding, rank) if val else None
@@ -188,7 +189,10 @@ class Run:
 
 
 def read_unlabelled(flags: Flags, record: Record) -> list[Picture]:
-    """Each file; or, with --detector, each product that is found in it. Without the flag, those of the checkpoint."""
+    """Each box, each file, or each product that --detector finds. Without these flags, those of the checkpoint."""
+    if flags.boxes:
+        boxes = training_boxes(flags.boxes, flags.unlabelled or [], reading_of(flags))
+        return readable([box._replace(path=os.path.realpath(box.path), product="", row=-1) for box in boxes])
     if not flags.unlabelled:
         return readable([Picture(path, box, row=-1) for path, box, _ in record.get("unlabelled", [])])
     paths = dict.fromkeys(item.picture.path for item in named_files([p.resolve() for p in flags.unlabelled]))

@@ -27,6 +27,12 @@ class Scoring(NamedTuple):
         return as_hits(*self.score(ranking.products, labels))
 
 
+class Answered(NamedTuple):
+    crop: Picture
+    status: str
+    nearest: str  # product
+
+
 class Scored(NamedTuple):
     figures: dict[str, Any]
     catalog: Catalog
@@ -34,6 +40,8 @@ class Scored(NamedTuple):
     ranking: Ranking
     hits: np.ndarray
     record: Record  # the checkpoint's; empty for a frozen backbone
+    miscounted: Sequence[Answered] = ()  # by an index: counted under a product that they do not show
+    missed: Sequence[Answered] = ()  # crops of its products that it has not counted
 
 
 def score_model(

@@ -5,7 +5,8 @@ products are beside each other, and a photo's surer answers tell its scale. And 
 The constants were chosen on shelf photos that were held out of training.
 """
 
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 import numpy as np
@@ -17,6 +18,9 @@ WEIGHT, TOLERANCE = 0.03, 0.2  # a box that is a fifth too tall or too short los
 REACH = 1.5  # in box heights: perspective changes the scale, so further boxes say less about it
 LIKENESS, HEED = 0.8, 0.5  # see `like_neighbours`; and the weight of each beside the box's own 1
 FEWEST_BOXES = 3  # in a photo, or none of them can be measured against the others
+STATED = 3  # a size in a product's name says as much about its height as so many boxes
+UNITS = {"ml": 1, "cl": 10, "dl": 100, "l": 1000, "g": 1, "kg": 1000}
+AMOUNT = re.compile(rf"(\d+(?:[.,]\d+)?)\s?({'|'.join(UNITS)})(?![^\W\d_x])", re.IGNORECASE)
 FEW = 8  # products that are reordered
 
 Place = tuple[Hashable, Box] | None  # a photo, and a box in it
@@ -44,8 +48,50 @@ def fit_heights(crops: Iterable[Picture]) -> dict[str, float]:
     return dict(zip(ids.tolist(), (totals / np.bincount(product)).tolist(), strict=True))
 
 
+def with_stated_sizes(
+    heights: dict[str, float], crops: Iterable[Picture], names: Mapping[str, str]
+) -> dict[str, float]:
+    """Draw each height towards what the size in the product's name suggests, which also serves those with no boxes.
+
+    The line from log size to log height is fitted on the boxed products, once for volumes and once for weights.
+    It is used only where it fits well, as it does for drinks, and does not for a mix of cereals and butter.
+    """
+    boxes, sizes, heights = (
+        Counter(crop.product for crop in crops),
+        defaultdict[bool, dict[str, float]](dict),
+        {**heights},
+    )
+    for product, name in names.items():
+        if (stated := AMOUNT.search(name)) and (amount := float(stated[1].replace(",", "."))):
+            sizes["l" in stated[2].lower()][product] = np.log(amount * UNITS[stated[2].lower()])
+    for own in sizes.values():
+        size, height = np.array(
+            [(own[product], heights[product]) for product in own if product in heights] or [(0, 0)]
+        ).T
+        if len(size) < 10 or not np.ptp(size):
+            continue
+        line = np.polynomial.Polynomial.fit(size, height, 1)
+        if np.std(height - line(size)) < TOLERANCE:
+            for product, stated_size in own.items():
+                count = boxes[product] * (product in heights)
+                heights[product] = float(
+                    (count * heights.get(product, 0) + STATED * line(stated_size)) / (count + STATED)
+                )
+    return heights
+
+
 def place_of(crop: Picture) -> Place:
     return (crop.path, crop.box) if crop.box else None
+
+
+def rows_by_photo(places: Sequence[Place]) -> list[tuple[np.ndarray, np.ndarray]]:
+    """The rows and the boxes of each photo that has enough of them."""
+    photos = defaultdict(list)
+    for row, place in enumerate(places):
+        if place:
+            photos[place[0]].append((row, place[1]))
+    enough = (found for found in photos.values() if len(found) >= FEWEST_BOXES)
+    return [(np.array([row for row, _ in found]), np.array([box for _, box in found])) for found in enough]
 
 
 def rerank(
@@ -66,18 +112,13 @@ def in_context(
     heights: Mapping[str, float],
 ) -> np.ndarray:
     """New `scores` for each crop's `products`. Both are [crops, top], the best first."""
-    photos, scores = defaultdict(list), scores.copy()
-    for row, place in enumerate(places):
-        if place:
-            photos[place[0]].append((row, place[1]))
-    for found in photos.values():
-        rows, boxes = map(np.array, zip(*found, strict=True))
-        if len(rows) >= FEWEST_BOXES and products.shape[1] > 1:
-            few, their_scores = products[rows, :FEW], scores[rows, :FEW]
-            expected = np.array([[heights.get(product, np.nan) for product in own] for own in few])
-            neighbours = like_neighbours(boxes, vectors[rows], their_scores[:, 0])
-            new = along_runs(neighbours, few, their_scores - misfit(boxes, few[:, 0], their_scores, expected))
-            scores[rows] = np.hstack([new, np.minimum(scores[rows, FEW:], new.min(axis=1, keepdims=True))])
+    scores = scores.copy()
+    for rows, boxes in rows_by_photo(places) if products.shape[1] > 1 else ():
+        few, their_scores = products[rows, :FEW], scores[rows, :FEW]
+        expected = np.array([[heights.get(product, np.nan) for product in own] for own in few])
+        neighbours = like_neighbours(boxes, vectors[rows], their_scores[:, 0])
+        new = along_runs(neighbours, few, their_scores - misfit(boxes, few[:, 0], their_scores, expected))
+        scores[rows] = np.hstack([new, np.minimum(scores[rows, FEW:], new.min(axis=1, keepdims=True))])
     return scores
 
 

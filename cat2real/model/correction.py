@@ -14,6 +14,8 @@ BANK = 4096  # training crops that a checkpoint remembers, as vectors
 NEAREST = 10  # of them, say how crowded a catalog image's neighbourhood is
 SHRINKAGE = 5  # added to each variance before whitening, in units of the mean variance
 FEWEST_PRODUCTS, FEWEST_CROPS = 10, 100
+LOOK_SHRINKAGE = 1.5  # the same as SHRINKAGE, for `fit_store_look`
+OWN_PART = 0.2  # of a packshot's vector, about so much sets it apart from those of other products
 
 
 class Correction(nn.Module):
@@ -29,7 +31,7 @@ class Correction(nn.Module):
         # 1. Remove the look of the domain: store or studio.
         # 2. Shrink the directions in which photos of one product differ.
         vectors = normalize((vectors - self.means[int(catalog)]) @ self.whitening)
-        if not catalog:
+        if not (catalog and len(self.bank)):
             return vectors
         # 3. Reduce hubness: shorten a catalog vector, and so lower its scores, if many training crops are near it.
         hubness = (vectors @ self.bank.T).topk(min(NEAREST, len(self.bank))).values.mean(dim=1, keepdim=True)
@@ -46,6 +48,20 @@ def fit_correction(crops: Tensor, labels: np.ndarray, packshots: Tensor, crowdin
     whitening = whitening_for(deviations(crops, labels), SHRINKAGE)
     means = torch.stack([crops.mean(dim=0), packshots.mean(dim=0)])
     return Correction(means, whitening, normalize((crops - means[0]) @ whitening), torch.tensor(crowding))
+
+
+def fit_store_look(ways: Tensor, packshots: Tensor, products: int) -> Correction:
+    """For a model that was not tuned to a store. `ways` lead from packshots to scenes or photos of the same products.
+
+    What the ways have in common is the look of a store, and is removed. The directions in which they differ are
+    light, blur and neighbours, and are shrunk. Crops and packshots are treated alike, so a packshot still finds itself.
+    """
+    common = ways.mean(dim=0)
+    whitening = whitening_for(ways - common, LOOK_SHRINKAGE)
+    look = normalize(common @ whitening, dim=0)
+    whitening -= torch.outer(whitening @ look, look)
+    mean = packshots.mean(dim=0) * (1 - OWN_PART / products)  # or a lone product would cancel itself
+    return Correction(torch.stack([mean, mean]), whitening, ways[:0], torch.tensor(0.0))
 
 
 def class_means(vectors: Tensor, labels: np.ndarray) -> tuple[Tensor, np.ndarray]:

@@ -16,6 +16,7 @@ from PIL import Image
 from torch import Tensor
 
 from cat2real.data.images import Source, load_image, pad_to_square
+from cat2real.data.images.margins import BLANK, MOST_NOISE, is_blank
 from cat2real.data.pictures import BadImage, Picture
 from cat2real.errors import UserError
 from cat2real.feedback import progress
@@ -65,6 +66,7 @@ class Embedder:
         self.cache = Cache(self.halves.name(), cache_gb) if cache_gb and self.halves.name else None
         self.keys: dict[Hashable, str] = {}  # from a request's name to its entry in the cache
         self.reserved = 0
+        self.marks_blanks = False  # if so, a blank image keeps its vector and has the error BLANK
 
     def embed(self, sources: Sequence[Source], label: str | None = None, catalog: bool = False) -> Embedded:
         """The finished vectors of unaugmented images."""
@@ -81,7 +83,7 @@ class Embedder:
             errors |= {row: problem for row, problem in zip(rows, problems, strict=True) if problem}
         if not vectors.sum().isfinite():
             raise UserError("the embeddings are not finite: the weights are broken, or training has diverged")
-        vectors[list(errors)] = 0
+        vectors[[row for row, error in errors.items() if error != BLANK]] = 0
         return Embedded(vectors, errors)
 
     @contextmanager
@@ -140,9 +142,11 @@ class Embedder:
         if cache and request.name in self.keys and (hidden := cache.get(self.keys[request.name])) is not None:
             return Fetched(request, hidden=hidden)
         try:
-            pixels = pad_to_square(request.load(), size)
+            pixels = pad_to_square(image := request.load(), size)
         except BadImage as error:
             return Fetched(request, np.zeros((size, size, 3), np.uint8), error=str(error))
+        if self.marks_blanks and is_blank(image, MOST_NOISE):
+            return Fetched(request, pixels, error=BLANK)
         if not (cache and request.recurs):
             return Fetched(request, pixels)
         key = hashlib.sha256(pixels.tobytes()).hexdigest()[:32]

@@ -41,7 +41,7 @@ def export(recognizer: Recognizer, out: Path) -> None:
     about = {
         "size": encoder.size,
         "trim": encoder.backbone.preprocessing["trim"],
-        "rule": recognizer.metadata.get("calibration") and recognizer.rule,
+        "rule": recognizer.promise and recognizer.promise.rule,
     }
     model = to_onnx(ForCrops(encoder, gallery.finish, has_singles), encoder.size, about)
     header = ["row", "product_id", "name", "kind", "image", *BOX]

@@ -10,12 +10,22 @@ from torch import Tensor
 from torch.nn.functional import cosine_similarity
 
 from cat2real.data.pictures import Picture
-from cat2real.model.correction import prototypes_of
+from cat2real.model.correction import fit_store_look, prototypes_of
 from cat2real.model.encoder import AsItIs
 from cat2real.model.search import search
-from cat2real.recognition.index_file import LABELLED, PACKSHOT, PROTOTYPE_PHOTO, REVIEWED, Entry, Metadata, photographed
-from cat2real.recognition.prototypes import among_packshots, strictness_for
-from cat2real.recognition.store_look import fit_store_look
+from cat2real.recognition.index_file import (
+    LABELLED,
+    PACKSHOT,
+    PROTOTYPE_PHOTO,
+    REVIEWED,
+    SCENE,
+    SMALLEST_STUDIO,
+    Entry,
+    Metadata,
+    searches_without_look,
+    showing_the_store,
+)
+from cat2real.recognition.prototypes import among_packshots, nearest_packshots, strictness_for
 
 
 class Match(NamedTuple):
@@ -39,21 +49,28 @@ class Gallery:
     """Its rows are the packshots, then one prototype for each product that has photos, then single labelled crops."""
 
     def __init__(self, entries: list[Entry], vectors: np.ndarray, metadata: Metadata, device: torch.device) -> None:
-        self.root, self.stored, self.device = metadata["root"], entries, device
-        self.names = {entry.product: entry.name for entry in entries}
-        self.primaries = {entry.product: entry for entry in reversed(entries)}
+        self.root, self.device = metadata["root"], device
+        self.stored = [entry for entry in entries if entry.kind != SCENE]  # the scenes come last
+        self.names = {entry.product: entry.name for entry in self.stored}
+        self.primaries = {entry.product: entry for entry in reversed(self.stored)}
         number = {product: i for i, product in enumerate(self.names)}
         owner, kinds = np.array([number[e.product] for e in entries]), np.array([e.kind for e in entries])
         every, start = torch.from_numpy(vectors), int(np.sum(kinds == PACKSHOT))
 
-        singles, with_photos = np.flatnonzero(kinds >= REVIEWED), photographed(entries)
-        self.strictness = strictness_for(with_photos)
         self.finish: torch.nn.Module = AsItIs()
-        if with_photos and not metadata["corrected"]:
-            self.finish = fit_store_look(every[singles], owner[singles], every[:start], owner[:start])
-            for side, is_catalog in ((every[:start], True), (every[start:], False)):
-                for part in side.split(4096):  # in place, since the packshots can be gigabytes
-                    part[:] = self.finish(part, is_catalog)
+        self.for_judging: torch.nn.Module | None = None  # if the searched vectors are not corrected
+        if shown := showing_the_store(entries, metadata):
+            own = nearest_packshots(every[shown], owner[shown], every[:start], owner[:start])
+            self.for_judging = fit_store_look(every[shown] - own, every[:start], len(self.names))
+        if self.for_judging and searches_without_look(entries, metadata):
+            self.finish, self.for_judging = self.for_judging, None
+            for part in every.split(4096):  # in place, since the packshots can be gigabytes
+                part[:] = self.finish(part, False)
+        self.can_judge = bool(shown or metadata["corrected"])
+        kinds, singles = kinds[: len(self.stored)], np.flatnonzero(kinds >= REVIEWED)
+        is_mild = self.can_judge and len(self.names) >= SMALLEST_STUDIO
+        with_photos = len(np.unique(owner[singles])) if is_mild else 0
+        self.strictness = strictness_for(with_photos)
 
         photos, rows = np.flatnonzero(kinds == PROTOTYPE_PHOTO), np.flatnonzero(kinds != PROTOTYPE_PHOTO)
         if len(photos):
@@ -63,6 +80,7 @@ class Gallery:
             rows = np.concatenate([rows[:start], firsts, rows[start:]])
             every[start : len(rows)] = every[rows[start:]]
         self.entries, self.vectors, self.owner = [entries[i] for i in rows], every[: len(rows)], owner[rows]
+        self.length = float(every[:start].norm(dim=1).mean())  # of a packshot's vector, which --crowding shortens
         self.singles_from = len(rows) - len(singles)
         self.scopes = lru_cache(maxsize=8)(self.make_scopes)
 

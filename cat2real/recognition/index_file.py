@@ -14,9 +14,9 @@ import numpy as np
 from cat2real.data.pictures import Picture
 from cat2real.errors import UserError, refuse_newer
 
-APPLICATION_ID, VERSION = 0x43325249, 3
-PACKSHOT, PROTOTYPE_PHOTO, REVIEWED, LABELLED = range(4)  # the last two are single crops
-SMALLEST_STUDIO = 10  # products; the mean of a smaller catalog says little about the look of a studio
+APPLICATION_ID, VERSION = 0x43325249, 4
+SCENE, PACKSHOT, PROTOTYPE_PHOTO, REVIEWED, LABELLED = range(-1, 4)  # the last two are single crops
+SMALLEST_STUDIO = 10  # products; the mean of fewer says little about the look of a studio, or of a store
 Metadata = dict[str, Any]
 SCHEMA = f"""
 PRAGMA page_size = 16384;
@@ -36,13 +36,13 @@ COMMIT;
 
 
 class Entry(NamedTuple):
-    """A row of `images`: a catalog image, a store photo that goes into a prototype, or a single crop."""
+    """A row of `images`: a catalog image, a scene made of one, a store photo for a prototype, or a single crop."""
 
     product: str
     name: str
     path: str  # relative to the data folder, if it lies there
     box: str  # "x1,y1,x2,y2", or ""
-    kind: int  # one of the four above, in the column is_photo
+    kind: int  # one of the five above, in the column is_photo
     stamp: str  # size and times: while they stay, the file is not read again
     content: str  # the file's digest, and what else decides its vector
 
@@ -93,10 +93,15 @@ def read_metadata(db: sqlite3.Connection) -> Metadata:
     if not stored:
         return {}
     model = {"architecture": {}} | stored["model"]
-    calibration = stored.get("calibration") and {"floor": [], "store_look": 0, "data": None} | stored["calibration"]
+    if calibration := stored.get("calibration"):
+        # One that was made under `store_look` is of other scores. A look of -1 makes it outgrown.
+        look = -1 if calibration.get("store_look") else 0
+        calibration = dict(floor=[], data=None, look=look, stricter=[], weights=None) | calibration
+        share = calibration["missing_share"]
+        calibration.setdefault("asked_share", None if share == 0.2 else share)  # that was the default
     # An index that names no arithmetic keeps its exact scores. One that does not say whether its model is corrected
     # is taken to be, so that its vectors are searched as they are.
-    older = dict(data=stored["root"], arithmetic="fp32", corrected=True)
+    older = dict(data=stored["root"], arithmetic="fp32", corrected=True, frozen=False)
     return older | stored | {"model": model, "calibration": calibration}
 
 
@@ -146,11 +151,21 @@ def read_index(path: Path) -> tuple[Metadata, list[Entry], np.ndarray]:
     return metadata, entries, vectors
 
 
-def photographed(entries: list[Entry]) -> int:
-    """How many products have single crops that tell the look of the store."""
-    if len({entry.product for entry in entries}) < SMALLEST_STUDIO:
-        return 0
-    return len({entry.product for entry in entries if entry.kind >= REVIEWED})
+def showing_the_store(entries: list[Entry], metadata: Metadata) -> list[int]:
+    """The rows from which the look of a store is learnt, for a model that has no correction of its own."""
+    rows = [i for i, entry in enumerate(entries) if entry.kind == SCENE or entry.kind >= REVIEWED]
+    has_scenes = any(entries[i].kind == SCENE for i in rows)
+    are_enough = has_scenes or len({entries[i].product for i in rows}) >= SMALLEST_STUDIO
+    return rows if are_enough and not metadata["corrected"] else []
+
+
+def searches_without_look(entries: list[Entry], metadata: Metadata) -> bool:
+    """Whether that look is removed from the vectors that are searched. If not, it only serves to judge the answers.
+
+    A tuned model has learnt the store already, but labelled photos would take other products' crops.
+    """
+    is_needed = metadata["frozen"] or any(entry.kind >= REVIEWED for entry in entries)
+    return is_needed and len({entry.product for entry in entries}) >= SMALLEST_STUDIO
 
 
 def standing(entries: list[Entry], metadata: Metadata) -> Metadata:
@@ -158,5 +173,5 @@ def standing(entries: list[Entry], metadata: Metadata) -> Metadata:
     return dict(
         products=list(dict.fromkeys(entry.product for entry in entries)),
         prototypes=len({entry.product for entry in entries if entry.kind == PROTOTYPE_PHOTO}),
-        store_look=0 if metadata["corrected"] else photographed(entries),
+        look=len(showing_the_store(entries, metadata)) * searches_without_look(entries, metadata),
     )

@@ -6,19 +6,24 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from cat2real.data.annotations.reviews import reviewed_crops
 from cat2real.data.catalogs import data_folder, read_catalog
-from cat2real.data.images import file_stamp
+from cat2real.data.images import Loaded, Source, file_stamp, load_image
 from cat2real.data.images.decoding import decode, file_digest
 from cat2real.data.images.margins import refuse_blank
+from cat2real.data.images.scenes import store_scene
 from cat2real.data.loading import load_crops
 from cat2real.data.pictures import BadImage, Picture
 from cat2real.data.tables.reading import Reading
 from cat2real.errors import UserError
 from cat2real.feedback import note, progress
-from cat2real.recognition.index_file import LABELLED, PACKSHOT, PROTOTYPE_PHOTO, REVIEWED, Entry
+from cat2real.model.encoder import Encoder
+from cat2real.recognition.index_file import LABELLED, PACKSHOT, PROTOTYPE_PHOTO, REVIEWED, SCENE, Entry
 
 Key = tuple[str, str, str, int]
+SCENES, FEWEST_EACH, MOST_EACH = 512, 2, 8  # in all, and of one product
 
 
 class Listed(NamedTuple):
@@ -76,3 +81,20 @@ def first_of_each(crops: list[Picture], most: int) -> list[Picture]:
         if taken[crop.product] <= most:
             chosen.append(crop)
     return chosen
+
+
+def scenes_of(entries: list[Entry]) -> list[Entry]:
+    """Rows for scenes of some primary packshots. They are chosen by content, so that most stay from night to night."""
+    primaries = {entry.product: entry for entry in reversed(entries) if entry.kind == PACKSHOT}
+    chosen = sorted(primaries.values(), key=lambda entry: (entry.content, entry.product))[: SCENES // FEWEST_EACH]
+    seeds = range(1, 1 + min(MOST_EACH, SCENES // len(chosen)))
+    return [e._replace(kind=SCENE, stamp="", content=f"{e.content} scene {seed}") for e in chosen for seed in seeds]
+
+
+def draw_scene(entry: Entry, root: str, encoder: Encoder) -> Source:
+    digest, *_, seed = entry.content.split()
+    try:
+        packshot = load_image(entry.picture(root), encoder.size, encoder.trim)
+    except BadImage as error:
+        return Picture("", problem=str(error))
+    return Loaded(store_scene(packshot, np.random.default_rng([int(seed), abs(int(digest))])))

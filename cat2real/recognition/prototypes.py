@@ -26,9 +26,14 @@ def among_packshots(
     would win nearly every crop. Take the way from each product's nearest packshot to its prototype,
     remove what these ways have in common (the look of a store), and go a part of the rest.
     """
-    starts, stops = np.searchsorted(owner, products), np.searchsorted(owner, products, "right")
-    own = (packshots[start:stop] for start, stop in zip(starts, stops, strict=True))
-    nearest = torch.stack([views[(views @ mean).argmax()] for views, mean in zip(own, prototypes, strict=True)])
+    nearest = nearest_packshots(prototypes, products, packshots, owner)
     ways = prototypes * nearest.norm(dim=1, keepdim=True) - nearest  # the correction may have shortened it
     common = ways.sum(dim=0) / (len(ways) + 1)  # + 1, or a lone prototype would cancel itself
     return nearest + (BESIDE_SINGLES if beside_singles else PHOTO_WEIGHT) * (ways - common)
+
+
+def nearest_packshots(vectors: Tensor, products: np.ndarray, packshots: Tensor, owner: np.ndarray) -> Tensor:
+    """For each vector, the nearest packshot of its own product. `owner` is sorted."""
+    starts, stops = np.searchsorted(owner, products), np.searchsorted(owner, products, "right")
+    own = (packshots[start:stop] for start, stop in zip(starts, stops, strict=True))
+    return torch.stack([views[(views @ vector).argmax()] for views, vector in zip(own, vectors, strict=True)])

@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,19 +12,30 @@ from PIL import Image
 from torch import Tensor
 
 from cat2real.data.images import Loaded, Source, cut, load_image, origin_of, whole_photo
+from cat2real.data.images.margins import BLANK
 from cat2real.data.pictures import BadImage, Box, Picture
 from cat2real.data.tables.ids import match_ids
 from cat2real.errors import UserError
-from cat2real.model.context import FEW, Place, rerank
+from cat2real.model.context import FEW, Place, rerank, rows_by_photo
 from cat2real.model.devices import choose_device
 from cat2real.model.embedding import Embedded
 from cat2real.model.encoder import Encoder
+from cat2real.model.open_set import USUAL, USUAL_SHARE, Chances, Weights, chances
 from cat2real.model.search import Ranking
-from cat2real.recognition.decisions import LOOK_AT, Count, Prediction, count_facings, decide, label_of
+from cat2real.recognition.decisions import (
+    LOOK_AT,
+    Count,
+    Prediction,
+    count_facings,
+    decide,
+    evidence_of,
+    label_of,
+    lead,
+)
 from cat2real.recognition.gallery import Gallery, Match
 from cat2real.recognition.index_file import read_index, standing
 from cat2real.recognition.index_model import load_index_model, same_model
-from cat2real.recognition.rule import Rule, is_outgrown
+from cat2real.recognition.rule import Promise, Rule, is_outgrown
 from cat2real.shelves import layout
 from cat2real.shelves.detector import load_detector
 from cat2real.streams import batches
@@ -77,22 +89,25 @@ class Recognizer:
         self.read_catalog()
         self.model = load_index_model(self.index, self.metadata["model"], model, device)
         self.embedder = self.model.embedder(cache_gb, workers, arithmetic or self.metadata["arithmetic"])
+        self.embedder.marks_blanks = True
         self.detector = load_detector(Path(detector), device) if detector else None
         self.assortment: frozenset[str] | None = None
 
     def read_catalog(self) -> None:
         self.metadata, entries, vectors = read_index(self.index)
         self.gallery = Gallery(entries, vectors, self.metadata, self.device)
-        self.rule: Rule | None = None
-        self.warning = (
-            "this index is not calibrated, so every answer is a guess: label some crops, and run `index` again"
-        )
-        if calibration := self.metadata.get("calibration"):
-            self.rule, self.warning = Rule(*calibration["rule"], *calibration["floor"]), ""
-            if is_outgrown(calibration, standing(entries, self.metadata)):
-                self.warning = (
-                    "the catalog has outgrown its calibration, so no answer is ok: run `recognize.py calibrate`"
-                )
+        self.standing = standing(entries, self.metadata)
+        self.promise: Promise | None = None
+        self.weights, self.warning = USUAL, "this index is not calibrated, so no answer is ok: label some crops"
+        if not (calibration := self.metadata["calibration"]):
+            return
+        if is_outgrown(calibration, self.standing):
+            self.warning = "the catalog has outgrown its calibration, so no answer is ok: run `recognize.py calibrate`"
+            return
+        stricter = [(share, rule and Rule(*rule)) for share, rule in calibration["stricter"]]
+        rule = Rule(*calibration["rule"], *calibration["floor"])
+        self.promise, self.warning = Promise(rule, calibration["missing_share"], stricter), ""
+        self.weights = Weights(*calibration["weights"] or USUAL)
 
     def reopened(self) -> "Recognizer":
         """A new one that sees the last sync. The model is loaded again only if it or its arithmetic has changed."""
@@ -102,6 +117,7 @@ class Recognizer:
         if now != before or not same_model(new.metadata["model"], self.metadata["model"]):
             new.model = load_index_model(new.index, new.metadata["model"], None, str(self.device))
             new.embedder = new.model.embedder(0, self.embedder.workers, now)
+            new.embedder.marks_blanks = True
         return new
 
     def restrict(self, products: Ids | None) -> None:
@@ -125,8 +141,8 @@ class Recognizer:
     def embed(self, images: Iterable[Source] | Source) -> np.ndarray:
         """float32 [images, width]. A crop's score with a catalog image is the dot product of their vectors."""
         vectors, errors = self.embedder.embed(list(as_many(images)))
-        if errors:
-            raise BadImage(f"image {min(errors)}: {errors[min(errors)]}")
+        if unread := [i for i, error in errors.items() if error != BLANK]:
+            raise BadImage(f"image {min(unread)}: {errors[min(unread)]}")
         return self.gallery.queries(vectors.reshape(-1, self.metadata["width"])).numpy()
 
     def answer(
@@ -138,20 +154,39 @@ class Recognizer:
         if not len(embedded.vectors):
             return []
         places = [None if i in embedded.errors else place for i, place in enumerate(places)]
-        in_catalog = self.matches(embedded.vectors, max(top, LOOK_AT), None, places)
-        in_scope = self.matches(embedded.vectors, max(top, LOOK_AT), scope, places) if scope else in_catalog
+        queries = self.gallery.queries(embedded.vectors)
+        errors = {i: error for i, error in embedded.errors.items() if error != BLANK}
+        in_catalog = self.matches(queries, max(top, LOOK_AT), None, places)
+        in_scope = self.matches(queries, max(top, LOOK_AT), scope, places) if scope else in_catalog
+        right, _, shares = self.judge(queries, in_catalog, places)
+        right[list(embedded.errors)] = 0  # a blank box shows no product, whatever is nearest to it
         return [
-            Prediction("error", [], note=embedded.errors[i])
-            if i in embedded.errors
-            else decide(self.gallery, matches, in_catalog[i], self.rule, not self.warning, top)
+            Prediction("error", [], note=errors[i])
+            if i in errors
+            else decide(self.gallery, matches, in_catalog[i], right[i], partial(self.vouches, share=shares[i]), top)
             for i, matches in enumerate(in_scope)
         ]
 
+    def judge(self, queries: Tensor, found: list[list[Match]], places: Sequence[Place]) -> Chances:
+        seen = evidence_of(self.gallery, found, queries, places)
+        usual = self.promise.share if self.promise else self.model.record.get("unlisted_share", USUAL_SHARE)
+        judged = chances(seen, [rows for rows, _ in rows_by_photo(places)], self.weights, usual)
+        calibration, scores = self.metadata["calibration"], np.array([own[0].score for own in found])
+        if self.gallery.can_judge and not self.promise:
+            return judged
+        if self.gallery.can_judge and calibration["weights"]:  # far below every labelled crop's, a score is no match
+            return judged._replace(right=judged.right * (scores >= calibration["lowest"]))
+        # An index that has no scenes yet, or whose calibration has no weights yet, rejects by its rule alone.
+        right = [not self.promise or self.vouches(own[0].score, lead(self.gallery, own[0], own), 0) for own in found]
+        return judged._replace(right=np.array(right, float))
+
+    def vouches(self, score: float, gap: float, share: float) -> bool:
+        return bool(self.promise and self.promise.accepts(score, gap, share))
+
     def matches(
-        self, vectors: Tensor, top: int, scope: frozenset[str] | None, places: Sequence[Place], reviewed: bool = True
+        self, queries: Tensor, top: int, scope: frozenset[str] | None, places: Sequence[Place], reviewed: bool = True
     ) -> list[list[Match]]:
         """Each crop's nearest products, `top` at least, in the order that its shelf suggests."""
-        queries = self.gallery.queries(vectors)
         found = self.gallery.matches(queries, max(top, FEW), scope, reviewed)
         if not (self.model.uses_shelves and any(places)):
             return found

@@ -1,4 +1,4 @@
-"""When to answer "unknown": a rule fitted on labelled crops for a target precision."""
+"""When to answer "ok": a rule fitted on labelled crops for a target precision."""
 
 import math
 from collections import defaultdict
@@ -9,7 +9,8 @@ import numpy as np
 
 from cat2real.errors import UserError
 
-PRECISION, MISSING_SHARE = 0.95, 0.2  # the defaults
+PRECISION, MISSING_SHARE = 0.95, 0.2  # the default; and the least share of unlisted packs that is assumed
+SHARES = 0.35, 0.5, 0.65, 0.8, 0.95  # for a photo with up to so many, there is a stricter rule
 CAUTION = 1.64  # standard errors, which chance exceeds one time in twenty
 STRANGERS = 30  # so many crops of products that are really missing count as much as all the simulated ones
 
@@ -35,6 +36,21 @@ class Rule(NamedTuple):
         return (self.score_weight * score + self.gap_weight * gap >= self.threshold) & (score >= self.floor)
 
 
+class Promise(NamedTuple):
+    """The rule for the calibrated `share` of unlisted packs, and those for larger shares. None accepts nothing."""
+
+    rule: Rule
+    share: float
+    stricter: Sequence[tuple[float, Rule | None]] = ()
+
+    def accepts(self, score: float, gap: float, share: float) -> bool:
+        """`share` is that of the crop's own photo."""
+        rules: list[Rule | None] = [self.rule]
+        if share > self.share + 0.05 and self.stricter:
+            rules.append(next((rule for most, rule in self.stricter if share <= most + 0.05), None))
+        return all(rule and rule.accepts(score, gap) for rule in rules)
+
+
 def fewest_crops(precision: float) -> int:
     """With fewer, `fit_rule` cannot support the precision even if every answer is right."""
     return math.ceil(precision / max(1 - precision, 1e-9) - 1e-6)
@@ -55,12 +71,7 @@ def fit_rule(
     cases = np.array([*present, *hidden, *strangers], dtype=float)
     features, right = cases[:, :2], cases[:, 2] > 0
     is_present = np.arange(len(cases)) < len(present)
-    real = len(strangers) / (len(strangers) + STRANGERS)
-    shares, counts = (
-        [1 - missing_share, missing_share * (1 - real), missing_share * real],
-        [len(present), len(hidden), len(strangers)],
-    )
-    weight = np.repeat(np.multiply(shares, len(present)) / np.maximum(counts, 1), counts)
+    weight = weights_of(len(present), len(hidden), len(strangers), missing_share)
     spread = features.std(axis=0) + 1e-12
     direction = 1 / spread
     if weight[~right].sum():
@@ -72,7 +83,7 @@ def fit_rule(
     answered, correct = weight[order].cumsum(), (weight * right)[order].cumsum()
     # The errors seen are a sample, so charge for their spread too. A missing product that looks like an indexed one
     # passes with all its crops, and the sample may hold none such: allow for one.
-    one_more = shares[2] * len(present) / max(1, len({case.group for case in strangers}))
+    one_more = weight[len(present) + len(hidden) :].sum() / max(1, len({case.group for case in strangers}))
     doubt = np.hypot(standard_errors((weight * ~right)[order], cases[order, 3]), one_more)
     supported = correct / (answered + CAUTION * doubt)
     supported = np.minimum(supported, answered / (answered + 1))  # a few right answers can be luck
@@ -88,6 +99,13 @@ def fit_rule(
     return rule, float(correct[last] / answered[last]), float(is_present[order[: last + 1]].sum() / len(present))
 
 
+def weights_of(present: int, hidden: int, strangers: int, missing_share: float) -> np.ndarray:
+    """How many times each case counts, given how many there are of each kind."""
+    real, counts = strangers / (strangers + STRANGERS), [present, hidden, strangers]
+    shares = np.array([1 - missing_share, missing_share * (1 - real), missing_share * real])
+    return np.repeat(shares * present / np.maximum(counts, 1), counts)
+
+
 def standard_errors(errors: np.ndarray, groups: np.ndarray) -> np.ndarray:
     """Of the running sum of `errors`, if it is the groups that are drawn at random."""
     sums, growth = defaultdict[float, float](float), []
@@ -100,9 +118,8 @@ def standard_errors(errors: np.ndarray, groups: np.ndarray) -> np.ndarray:
 def is_outgrown(calibration: dict[str, Any], now: dict[str, Any]) -> bool:
     """Whether new products and prototypes amount to over a fifth of the calibrated catalog.
 
-    Or whether the store's look, which moves every score, now rests on half as many products more or less.
+    Or whether the store's look, which moves every score, now rests on half as many images more or less.
     """
     added = len(set(now["products"]).difference(calibration["products"]))
     has_grown = added + abs(now["prototypes"] - calibration["prototypes"]) > len(calibration["products"]) / 5
-    look = calibration["store_look"]
-    return has_grown or abs(now["store_look"] - look) > look / 2
+    return has_grown or abs(now["look"] - calibration["look"]) > calibration["look"] / 2

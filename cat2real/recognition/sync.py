@@ -16,10 +16,13 @@ from cat2real.data.pictures import list_problems
 from cat2real.data.tables.reading import PLAINLY, Reading
 from cat2real.errors import UserError
 from cat2real.feedback import progress
+from cat2real.model.embedding import Embedded
+from cat2real.model.encoder import Encoder
 from cat2real.model.processes import ProcessGroup
 from cat2real.recognition.index_file import (
     PACKSHOT,
     PROTOTYPE_PHOTO,
+    SCENE,
     Entry,
     Metadata,
     connect,
@@ -30,7 +33,7 @@ from cat2real.recognition.index_file import (
     write_metadata,
 )
 from cat2real.recognition.index_model import same_model
-from cat2real.recognition.listing import Key, Listed, key, list_images
+from cat2real.recognition.listing import Key, Listed, draw_scene, key, list_images, scenes_of
 from cat2real.streams import batches
 
 BATCH = 256  # images for each process; what a kill can cost
@@ -52,12 +55,13 @@ class Synced(NamedTuple):
 def sync(
     index: Path,
     group: ProcessGroup,
+    encoder: Encoder,
     about: Metadata,
     export: CatalogExport,
     rebuild: bool = False,
     allow_removal: bool = False,
 ) -> Synced:
-    """`about` describes the model that the group embeds with: `model`, `corrected` and `arithmetic`."""
+    """`about` describes the model that the group embeds with: `model`, `corrected`, `frozen`, `arithmetic`."""
     data = export.data.resolve()
     model: Metadata = about["model"]
     with connect(index, create=True) as db:
@@ -84,6 +88,13 @@ def sync(
         new = settle(listed, before, stored)
         unreadable = report_unreadable(listed, new)
         check_losses(old, listed, new, allow_removal)
+        if not about["corrected"]:
+            scenes = scenes_of(new)
+            missing = {scene.content: scene for scene in scenes if scene.content not in stored}
+            for batch in batches(progress(missing.values(), "composing scenes", "image"), BATCH // 4):
+                store(db, mark, batch, group.embed([draw_scene(e, str(data_folder(data)), encoder) for e in batch]))
+            stored = vector_ids(db, mark)
+            new += [scene for scene in scenes if scene.content in stored]
 
         with transaction(db):
             if read_metadata(db).get("syncs") != metadata.get("syncs"):
@@ -160,13 +171,9 @@ def embed_new(db: sqlite3.Connection, group: ProcessGroup, mark: str, listed: li
         progress(todo.values(), "embedding", "image"), lambda item: item.entry.kind == PACKSHOT
     ):
         for batch in batches(items, BATCH * group.size):
-            vectors, errors = group.embed([item.picture for item in batch], catalog=is_packshot)
-            failed |= {batch[i].entry.content: error for i, error in errors.items()}
-            blobs = (vector.astype("<f4").tobytes() for vector in vectors.numpy())
-            rows = [(mark, item.entry.content, blob) for item, blob in zip(batch, blobs, strict=True)]
-            with transaction(db):
-                query = "INSERT OR IGNORE INTO vectors (model, content, vector) VALUES (?, ?, ?)"
-                db.executemany(query, (row for i, row in enumerate(rows) if i not in errors))
+            embedded = group.embed([item.picture for item in batch], catalog=is_packshot)
+            failed |= {batch[i].entry.content: error for i, error in embedded.errors.items()}
+            store(db, mark, [item.entry for item in batch], embedded)
     listed = [
         Listed(item.picture._replace(problem=failed[item.entry.content]), item.entry)
         if item.entry.content in failed
@@ -176,10 +183,20 @@ def embed_new(db: sqlite3.Connection, group: ProcessGroup, mark: str, listed: li
     return listed, len(todo) - len(failed)
 
 
+def store(db: sqlite3.Connection, mark: str, entries: list[Entry], embedded: Embedded) -> None:
+    blobs = (vector.astype("<f4").tobytes() for vector in embedded.vectors.numpy())
+    rows = [(mark, entry.content, blob) for entry, blob in zip(entries, blobs, strict=True)]
+    with transaction(db):
+        query = "INSERT OR IGNORE INTO vectors (model, content, vector) VALUES (?, ?, ?)"
+        db.executemany(query, (row for i, row in enumerate(rows) if i not in embedded.errors))
+
+
 def changes(old: list[Entry], new: list[Entry]) -> dict[str, int]:
     was, now = ({entry.product: entry.name for entry in entries} for entries in (old, new))
     # A prototype's photo is also among the labelled ones, and is counted there.
-    had, has = ({key(e): e.content for e in entries if e.kind != PROTOTYPE_PHOTO} for entries in (old, new))
+    had, has = (
+        {key(e): e.content for e in entries if e.kind not in (PROTOTYPE_PHOTO, SCENE)} for entries in (old, new)
+    )
     return {
         "products": len(now),
         "products added": len(now.keys() - was.keys()),

@@ -1,14 +1,14 @@
 """The HTML report of evaluate.py. Every list is capped, so its size is bounded."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from cat2real.data.pictures import Picture
-from cat2real.evaluation.models import Scored
+from cat2real.evaluation.models import Answered, Scored
 from cat2real.reports.charts import Point, charts
 from cat2real.reports.page import Figure, product_label, write_page
 from cat2real.reports.predictions import crop_figure
@@ -33,6 +33,10 @@ def write_evaluation_report(path: Path, model: Scored, other: Scored | None) -> 
         figures=model.figures,
         other=other and other.figures,
         errors=worst_errors(model),
+        miscounted=counting_errors(model, model.miscounted, "counted as"),
+        missed=counting_errors(model, model.missed, "nearest"),
+        miscounted_count=len(model.miscounted),
+        missed_count=len(model.missed),
         confusions=confusions(model),
         side_by_side=side_by_side(model, other) if other else [],
         categories=sorted(model.figures["per_category"].items(), key=lambda item: item[1]["top1"])[:TABLE_ROWS],
@@ -54,6 +58,19 @@ def worst_errors(model: Scored) -> Cards:
         ]
         for i in one_for_each_product(model, wrong)
     ]
+
+
+def counting_errors(model: Scored, errors: Sequence[Answered], title: str) -> Cards:
+    """One example of each of the commonest pairs of true and nearest product."""
+    pairs = Counter((error.crop.product, error.nearest) for error in errors)
+    examples, cards = {(error.crop.product, error.nearest): error for error in errors}, []
+    for (true, nearest), count in pairs.most_common(2 * EXAMPLES):
+        crop, status, _ = examples[true, nearest]
+        is_listed = true in model.catalog.number
+        cards.append([crop_figure(crop, f"{status}, 1 of {count}", "" if is_listed else "is not in the catalog")])
+        cards[-1] += [packshot(model, true, "true product")] if is_listed else []
+        cards[-1] += [packshot(model, nearest, title)] if nearest and nearest != true else []
+    return cards
 
 
 def confusions(model: Scored) -> Cards:

@@ -51,6 +51,7 @@ class Facings(BaseModel):
     product_id: str = Field(description="empty for the boxes that have no name; `name` is then their status")
     name: str
     facings: int
+    sure: int = Field(description="of the facings, those whose status is ok")
 
 
 class Answers(BaseModel):

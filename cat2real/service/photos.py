@@ -61,7 +61,8 @@ def photo_routes(data: Path, batcher: Batcher) -> APIRouter:
             rows = db.execute(f"{CROPS} WHERE photo = ? AND verdict != ?", [photo, reviews.REMOVED]).fetchall()
         crops = [shown_crop(row, names) for row in rows]
         counted = (crop for crop in crops if crop["verdict"] != reviews.NOT_A_PRODUCT)
-        counts = count_facings(((c["product_id"], "" if c["product_id"] else "unknown") for c in counted), names)
+        status = {"labelled": "ok", "ok": "ok", "guess": "guess"}
+        counts = count_facings(((c["product_id"], status.get(c["state"], "unknown")) for c in counted), names)
         return about | {"crops": crops, "counts": [count._asdict() for count in counts]}
 
     @router.delete("/photos/{photo}")

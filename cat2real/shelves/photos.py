@@ -8,13 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from cat2real.data.annotations import read_boxes
-from cat2real.data.annotations.crops import SPLITS
+from cat2real.data.annotations.crops import for_training
 from cat2real.data.annotations.reviews import NOT_A_PRODUCT, reviewed_crops
 from cat2real.data.loading import inspect, load_crops
 from cat2real.data.pictures import Picture, list_problems
 from cat2real.data.tables.reading import Reading
 from cat2real.errors import UserError
-from cat2real.feedback import note
 
 
 class Photo(NamedTuple):
@@ -26,7 +25,7 @@ class Photo(NamedTuple):
 
 def boxed_photos(data: Path, products: Sequence[str], boxes: Path | None, reading: Reading) -> list[Photo]:
     """`boxes` has every product of its photos. Labelled crops and the review page may have only some."""
-    complete = by_photo(training_boxes(boxes, reading)) if boxes else {}
+    complete = by_photo(for_training(read_boxes(boxes, None, reading), boxes)) if boxes else {}
     if boxes and not complete:
         raise UserError(f"{boxes} has no usable box of a training photo")
     reviewed = reviewed_crops(data)
@@ -39,14 +38,6 @@ def boxed_photos(data: Path, products: Sequence[str], boxes: Path | None, readin
         for digest, own in some.items()
         if digest not in complete
     ]
-
-
-def training_boxes(path: Path, reading: Reading) -> list[Picture]:
-    rows = read_boxes(path, None, reading)
-    training = [row.picture for row in rows if SPLITS.get(row.values.get("split", "").casefold(), "train") == "train"]
-    if len(training) < len(rows):
-        note(f"{path}: leaving out {len(rows) - len(training)} boxes of the val and test splits")
-    return training
 
 
 def by_photo(pictures: list[Picture]) -> dict[int, list[Picture]]:

@@ -92,10 +92,13 @@ def seconds_for(stage: int, recipe: Any, work: Workload, costs: Costs) -> float:
     return (frozen * costs.frozen + upper) / process_count()
 
 
-def forecast(stage: int, seconds: float, recipe: Any) -> str:
+def duration(seconds: float) -> str:
     minutes = max(1, round(seconds / 60))
-    span = f"{seconds / 3600:.0f} hours" if seconds >= LONG else f"{minutes} minute{'s' * (minutes > 1)}"
-    text = f"stage {stage} will take roughly {span}"
+    return f"{seconds / 3600:.0f} hours" if seconds >= LONG else f"{minutes} minute{'s' * (minutes > 1)}"
+
+
+def forecast(stage: int, seconds: float, recipe: Any) -> str:
+    text = f"stage {stage} will take roughly {duration(seconds)}"
     if seconds * (3 if stage == 1 and recipe.train_blocks != 0 else 1) < LONG:  # two more such stages follow
         return text
     if recipe.train_blocks != 0:

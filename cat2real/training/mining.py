@@ -66,6 +66,7 @@ def with_negatives(selection: Selection, negatives: Sequence[str]) -> Selection:
     catalog, photographed = selection.catalog, {crop.product for crop in selection.crops}
     if len(photographed.union(negatives)) == len(catalog.ids):
         return selection
-    note(f"of {len(catalog.ids) - len(photographed)} products with no crops, {len(negatives)} take part")
+    others = len(catalog.ids) - len(photographed)
+    note(f"of {others} products with no crops, {len(set(negatives) - photographed)} take part")
     primaries = {catalog.images[catalog.primary[catalog.number[product]]] for product in negatives}
     return selection._replace(catalog=catalog.keep(lambda image: image.product in photographed or image in primaries))

@@ -1,12 +1,15 @@
 """--unlabelled: pseudo-labels for store crops that have none, from the model's own confident answers.
 
-One crop against the packshots is often wrong. Many crops together are not: those of one product lie close
-to each other, so they can vote; and once some are named, they show what sets a store apart from a studio.
-Nothing assumes that the photos show every product, each about as often, or only products of the catalog.
+Most packs on a real shelf may not be in the catalog. So the crops that are probably unlisted are set aside first, and
+serve as negatives. Of the rest, one crop against the packshots is often wrong, but many together are not: those of one
+product lie close to each other, so they can vote; and once some are named, they show what sets a store apart from a
+studio. Nothing assumes that the photos show every product, or each about as often.
 """
 
 import math
+from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,9 +19,12 @@ from torch.nn.functional import normalize, one_hot
 from cat2real.data.pictures import Picture
 from cat2real.errors import UserError
 from cat2real.feedback import note
-from cat2real.model.correction import fit_correction
+from cat2real.model.context import place_of, rows_by_photo
+from cat2real.model.correction import fit_correction, fit_store_look
+from cat2real.model.open_set import chances, evidence, unlikeness
+from cat2real.model.search import search
 from cat2real.training.mining import ASKED, EmbeddedCatalog
-from cat2real.training.selection import sample_of
+from cat2real.training.selection import sample_of, some_stand_ins
 
 ROUNDS, VOTES = 4, 5  # of naming; and in each, of passing opinions between neighbours
 NEIGHBOURS, TRUST = 5, 0.9  # crops that a crop listens to, and the share of its opinion that is theirs
@@ -27,27 +33,75 @@ PULL = 0.3  # of a packshot towards the crops that it has won
 KEPT = 0.7  # of each product's crops, the surest
 FLOOR = 0.6  # times the median confidence: a product with only stray crops keeps none
 CANDIDATES = 2000  # products; of a larger catalog, those that are most often among a crop's first three
+DOUBTFUL, UNLISTED = 0.2, 0.6  # chances of being unlisted, from which a crop gets no label, and is a negative
+ENOUGH = 2  # labelled crops, with which a product takes no pseudo-labels
+SCENE_PRODUCTS = 256
 FEWEST = 20  # unlabelled crops; fewer cannot vote
 UNTRAINED = 0.65  # the further heads may not have trained yet, so they count this much beside the first
 
 
-def with_pseudo_labels(
-    unlabelled: Sequence[Picture], labelled: Sequence[Picture], embedded: EmbeddedCatalog
-) -> list[Picture]:
-    """The unlabelled crops, with a product where it is confident of one."""
+class Sorted(NamedTuple):
+    crops: list[Picture]  # all the unlabelled ones, with a product where it is confident of one
+    negatives: list[Picture]  # those that the catalog probably lacks, each under the product that it is nearest to
+    unlisted: list[float]  # the chance of that, for each unlabelled crop and then for some labelled ones
+
+
+def sort_out(
+    unlabelled: Sequence[Picture], labelled: Sequence[Picture], embedded: EmbeddedCatalog, earlier: list[float] | None
+) -> Sorted:
+    """An `earlier` stage's chances stay: a model that has been trained on its own answers would accept ever more."""
     if len(unlabelled) < FEWEST:
         raise UserError(f"--unlabelled needs {FEWEST} crops, and has {len(unlabelled)}: for shelves, give --detector")
-    crops, loader, catalog = [*unlabelled, *sample_of(labelled, ASKED)], embedded.loader, embedded.catalog
+    crops, catalog = [*unlabelled, *sample_of(labelled, ASKED)], embedded.catalog
+    vectors, images = without_store_look(crops, embedded)
+    known = catalog.labels(crops)
+    nearest, unlisted = chance_of_unlisted(crops, vectors, known, images, catalog.owner)
+    unlisted = np.array(earlier) if earlier else unlisted
+
+    labels, asked = known.copy(), np.flatnonzero(unlisted < DOUBTFUL)
+    if len(asked):
+        labels[asked] = pseudo_labels(vectors[asked], known[asked], images, catalog.owner)
+    # A product that has labels gains little from more, and what is taken for it is often its unlisted sibling.
+    counts = Counter(crop.product for crop in labelled)
+    ids = [catalog.ids[label] if label >= 0 and counts[catalog.ids[label]] < ENOUGH else "" for label in labels]
+    found = [crop._replace(product=product) for crop, product in zip(unlabelled, ids, strict=False)]
+    negatives = [crops[i]._replace(product=catalog.ids[nearest[i]]) for i in np.flatnonzero(unlisted > UNLISTED)]
+    named = [crop.product for crop in found if crop.product]
+    note(
+        f"{len(named)} of {len(found)} unlabelled crops are confidently named, as {len(set(named))} products; "
+        f"{len(negatives)} are taken to be of products that the catalog lacks"
+    )
+    return Sorted(found, negatives, unlisted.tolist())
+
+
+def without_store_look(crops: Sequence[Picture], embedded: EmbeddedCatalog) -> tuple[Tensor, Tensor]:
+    """The vectors of the crops and of the catalog, corrected by scenes as an index of a frozen model corrects them."""
+    loader, catalog = embedded.loader, embedded.catalog
+    products = some_stand_ins(np.empty(0), len(catalog.ids))[:SCENE_PRODUCTS]
+    rows, seeds = catalog.primary[products].repeat(2), np.tile([1, 2], len(products))
+    scenes = loader.embed_scenes([catalog.images[i] for i in rows], seeds)
     vectors = loader.embed(crops, "looking at the crops")
     first = loader.encoder.pooling.parts(vectors[:1])[0].shape[1]
     weights = torch.where(torch.arange(vectors.shape[1]) < first, 1, UNTRAINED)
-    vectors, images = normalize(vectors * weights), normalize(embedded.vectors * weights)
-    labels = pseudo_labels(vectors, catalog.labels(crops), images, catalog.owner)
-    pairs = zip(unlabelled, labels[: len(unlabelled)], strict=True)
-    found = [crop._replace(product=catalog.ids[label]) if label >= 0 else crop for crop, label in pairs]
-    named = [crop.product for crop in found if crop.product]
-    note(f"{len(named)} of {len(found)} unlabelled crops are confidently named, as {len(set(named))} products")
-    return found
+    vectors, images, scenes = (normalize(own * weights) for own in (vectors, embedded.vectors, scenes))
+    look = fit_store_look(scenes - images[rows], images, len(catalog.ids))
+    return look(vectors, catalog=False), look(images, catalog=True)
+
+
+def chance_of_unlisted(
+    crops: Sequence[Picture], vectors: Tensor, known: np.ndarray, images: Tensor, owner: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each crop's nearest product, and the chance that it shows none of the catalog.
+
+    A crop is compared with its product's best crop in all the photos, and that is a labelled one if there is any.
+    """
+    ranking, places, is_known = search(vectors, images, owner, 2), list(map(place_of, crops)), known >= 0
+    nearest, scores = np.where(is_known, known, ranking.products[:, 0]), ranking.scores[:, 0]
+    seen = evidence(nearest, scores, scores - ranking.scores[:, -1], vectors.numpy(), places)
+    seen[:, 3] = unlikeness(nearest, scores + is_known, vectors.numpy())
+    loose = np.flatnonzero([place is None for place in places])
+    unlisted = chances(seen, [loose, *(rows for rows, _ in rows_by_photo(places))]).unlisted
+    return nearest, np.where(is_known, 0, unlisted)
 
 
 def pseudo_labels(crops: Tensor, known: np.ndarray, images: Tensor, owner: np.ndarray) -> np.ndarray:

@@ -89,9 +89,9 @@ class RunFolder:
 
     def identify(self, record: Record) -> str:
         """A run is its settings, its code, its starting model, and its data's content."""
-        (catalog, crops, _, val, gallery), encoder = self.selection, self.start.encoder
+        (catalog, crops, _, val, gallery, unlisted), encoder = self.selection, self.start.encoder
         model = [encoder.fingerprint(), encoder.backbone.architecture(), sorted(encoder.trainable())]
-        data = [describe(catalog.images, crops, gallery.images, val), catalog.categories]
+        data = [describe(catalog.images, crops, gallery.images, val, unlisted), catalog.categories]
         return fingerprint([], [self.output.stage, record["settings"], record["code"], model, data])
 
     def own(self, path: Path, read: Callable[[Path], Record]) -> Record | None:

@@ -1,9 +1,12 @@
 """What a stage trains on and validates on, within bounds that keep it in the cache however large the catalog is."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
+from torchvision.ops import box_iou
 
 from cat2real.data.catalogs import Catalog
 from cat2real.data.loading import Data
@@ -25,6 +28,7 @@ class Selection(NamedTuple):
     skipped: list[Picture]  # training crops that have a problem
     val: list[Picture]
     gallery: Catalog  # what the validation crops are searched against
+    unlisted: Sequence[Picture] = ()  # crops that the catalog lacks, each under the product that it is nearest to
 
 
 def select(data: Data, excluded: set[str], model: Model, unlabelled: Sequence[Picture] = ()) -> Selection:
@@ -53,8 +57,18 @@ def select(data: Data, excluded: set[str], model: Model, unlabelled: Sequence[Pi
 
 
 def without_labelled(crops: Sequence[Picture], labelled: Sequence[Picture]) -> list[Picture]:
-    known = {(crop.digest, crop.box) for crop in labelled}
-    return [crop for crop in crops if (crop.digest, crop.box) not in known]
+    """A found box is the same as a labelled one if the two overlap by half."""
+    known = defaultdict(list)
+    for crop in labelled:
+        known[crop.digest].append(crop.box)
+
+    def is_labelled(crop: Picture) -> bool:
+        boxes = known.get(crop.digest, [])
+        if not (crop.box and boxes and all(boxes)):
+            return crop.box in boxes
+        return bool(box_iou(torch.tensor([crop.box]).float(), torch.tensor(boxes).float()).max() >= 0.5)
+
+    return [crop for crop in crops if not is_labelled(crop)]
 
 
 def sample_of(pictures: Sequence[Picture], most: int) -> list[Picture]:

@@ -13,7 +13,7 @@ from cat2real.feedback import note
 from cat2real.model.arithmetic import describe_running, drawn_packs, use_arithmetic
 from cat2real.model.backbones import Backbone
 from cat2real.model.checkpoints import HEADS, Model
-from cat2real.model.context import fit_heights
+from cat2real.model.context import fit_heights, with_stated_sizes
 from cat2real.model.correction import FEWEST_CROPS, FEWEST_PRODUCTS, are_enough
 from cat2real.model.embedding import Embedder
 from cat2real.model.encoder import Encoder, frozen_blocks, where_it_trains
@@ -24,7 +24,7 @@ from cat2real.model.pruning import find_sinks
 from cat2real.training.estimate import Workload, forecast, measure_costs, seconds_for, workload
 from cat2real.training.loader import Augment, Loader
 from cat2real.training.mining import EmbeddedCatalog, negative_products, with_negatives
-from cat2real.training.pseudo_labels import with_pseudo_labels
+from cat2real.training.pseudo_labels import Sorted, sort_out
 from cat2real.training.run_folder import Output
 from cat2real.training.selection import STAND_INS, Selection, describe, sample_of, within_budget, without_labelled
 from cat2real.training.settings import Settings
@@ -72,10 +72,11 @@ class Setup(NamedTuple):
         self.say_how_long(loader, work, [*selection.catalog.images, *selection.crops, *unlabelled])
         start_head(loader, selection)
 
+        names = {product: selection.catalog.names.get(product, product) for product in selection.catalog.ids}
         given = describe(selection.catalog.images, selection.crops, unlabelled)
         reserved = work.crops + work.images + work.validation + 4 * STAND_INS
         embedded = EmbeddedCatalog(loader, selection.catalog, reserved)
-        named = self.pseudo_labelled(embedded, selection, unlabelled, given)
+        named, negatives, unlisted = self.pseudo_labelled(embedded, selection, unlabelled, given)
         selection = selection._replace(crops=selection.crops + [crop for crop in named if crop.product])
         if unlabelled and (head := head_for(head, selection.catalog.labels(selection.crops))) != extras.head:
             loader = self.loader_for(head)
@@ -83,8 +84,12 @@ class Setup(NamedTuple):
         found = self.hard_negatives(embedded, selection, given)
         selection = with_negatives(selection, found["rivals"]) if found else selection
         found |= {"surveyed": given, "unlabelled": [(crop.path, crop.box, crop.product) for crop in named]}
+        if unlabelled:
+            selection = selection._replace(unlisted=negatives)
+            found |= {"unlisted": unlisted, "unlisted_share": float(np.clip(np.mean(unlisted), 0.05, 0.95))}
         if extras.shelf_context == "on":
-            found["heights"] = fit_heights(selection.crops) or self.model.record.get("heights", {})
+            heights = with_stated_sizes(fit_heights(selection.crops), selection.crops, names)
+            found["heights"] = heights or self.model.record.get("heights", {})
         return Prepared(loader, selection, head, found)
 
     def loader_for(self, head: str) -> Loader:
@@ -104,15 +109,17 @@ class Setup(NamedTuple):
 
     def pseudo_labelled(
         self, embedded: EmbeddedCatalog, selection: Selection, unlabelled: Sequence[Picture], given: str
-    ) -> list[Picture]:
+    ) -> Sorted:
         """Every stage labels anew, with better weights. On the same data, it keeps to the products trained on."""
         if not unlabelled:
-            return []
+            return Sorted([], [], [])
+        earlier = None
         if self.model.record.get("surveyed") == given:
+            earlier = self.model.record.get("unlisted")
             products = {*self.model.record["products"], *(crop.product for crop in selection.crops)}
             catalog = selection.catalog.keep(lambda image: image.product in products)
             embedded = EmbeddedCatalog(embedded.loader, catalog, 0)
-        return from_leader(with_pseudo_labels(unlabelled, selection.crops, embedded))
+        return from_leader(sort_out(unlabelled, selection.crops, embedded, earlier))
 
     def hard_negatives(self, embedded: EmbeddedCatalog, selection: Selection, given: str) -> Record:
         """Those of an earlier stage or attempt, if they were chosen for the same data in the same way."""
@@ -123,7 +130,8 @@ class Setup(NamedTuple):
         asked = [given, extras.backbone, extras.rivals, mined]
         for earlier in (self.model.record, *self.output.attempts().values()):
             if earlier.get("rivals_for") == asked:
-                return {"rivals": earlier["rivals"], "rivals_for": asked}
+                named = {product for *_, product in earlier["unlabelled"] if product}  # they may have lost their crops
+                return {"rivals": sorted(named.union(earlier["rivals"])), "rivals_for": asked}
         products = from_leader(negative_products(embedded, selection.crops, extras.rivals, mined))
         return {"rivals": products, "rivals_for": asked}
 

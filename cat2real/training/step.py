@@ -17,7 +17,7 @@ from cat2real.data.pictures import Picture
 from cat2real.model import processes
 from cat2real.streams import batches
 from cat2real.training.loader import Loader
-from cat2real.training.losses import softmax_losses, with_all_negatives
+from cat2real.training.losses import softmax_losses, with_all_negatives, with_unlisted
 from cat2real.training.settings import Extras
 
 # With a share a of its images active, the trainable half costs 1 + 3a forward passes in the fast way, and 3 in
@@ -51,9 +51,11 @@ class Step:
         plain_backward: Callable[..., float],
         number_inputs: Callable[..., dict[Any, int]],
         always_plain: bool = False,
+        unlisted: Sequence[Picture] = (),
     ) -> None:
         self.loader, self.encoder, self.data, self.extras = loader, loader.encoder, data, extras
         self.plain_backward, self.number_inputs, self.always_plain = plain_backward, number_inputs, always_plain
+        self.unlisted = unlisted
         self.last = Totals(triplets=1, active=1)  # of the last update
         self.known: dict[Picture, Tensor] = {}  # unaugmented, under the current weights
 
@@ -69,7 +71,7 @@ class Step:
 
     def backward(self, triplets: Sequence[Any], encode: Any, losses: Callable[..., Tensor], recipe: Any) -> float:
         if self.extras.loss == "softmax":
-            triplets, losses = with_all_negatives(triplets, self.data), self.softmax
+            triplets, losses = with_unlisted(with_all_negatives(triplets, self.data), self.unlisted), self.softmax
         mine, totals = processes.my_share(triplets), Totals()
         counted = partial(self.counted_losses, losses, totals)
         if self.always_plain or self.last.active >= WORTHWHILE * self.last.triplets:

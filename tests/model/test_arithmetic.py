@@ -7,8 +7,8 @@ from torch import nn
 
 from cat2real import Recognizer
 from cat2real.model import arithmetic
+from cat2real.model.arithmetic import Int8Linear, hadamard
 from cat2real.model.checkpoints import load_model
-from cat2real.model.int8 import Int8Linear, hadamard
 
 needs_avx2 = pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx2"), reason="int8 is for x86")
 CHEAP = ["bf16", pytest.param("int8", marks=needs_avx2)]

@@ -10,7 +10,7 @@ from PIL import Image
 
 from cat2real import Recognizer
 from cat2real.data.pictures import Picture
-from cat2real.model.context import fit_heights, in_context
+from cat2real.model.context import fit_heights, in_context, with_stated_sizes
 from cat2real.recognition.siblings import without_quantity
 from cat2real.service.live import Batcher, Live
 from cat2real.service.review_queue import next_group, queue_predictions
@@ -27,6 +27,14 @@ def test_heights_carry_across_photos_of_any_scale():
     heights = fit_heights(Picture("", (0, 0, 9, height), product, digest=photo) for photo, product, height in seen)
     assert heights.keys() == {"can", "bottle", "crate"}
     assert math.exp(heights["crate"] - heights["can"]) == pytest.approx(3, rel=0.05)
+
+
+def test_stated_sizes_give_heights_only_where_they_fit():
+    names = {f"d{i}": f"Cola {25 * i}cl" for i in range(1, 13)} | {f"b{i}": f"Box {100 * i} g" for i in range(1, 13)}
+    heights = {f"d{i}": math.log(250 * i) / 3 for i in range(1, 13)} | {f"b{i}": i % 2 for i in range(1, 13)}
+    names |= {"new": "Lemonade 6x1,5 L", "box": "Box 1 kg", "plain": "Lemons"}
+    found = with_stated_sizes(heights, [Picture("", product=product) for product in heights], names)
+    assert found == pytest.approx(heights | {"new": math.log(1500) / 3})
 
 
 @pytest.mark.parametrize("scale", [0.3, 1, 5])

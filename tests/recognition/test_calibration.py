@@ -7,7 +7,7 @@ from kit import call, make_data, pattern
 from PIL import Image
 
 from cat2real import Recognizer, UserError
-from cat2real.recognition.rule import Case, fit_rule
+from cat2real.recognition.rule import Case, Promise, Rule, fit_rule
 
 
 def as_cases(rows):
@@ -53,7 +53,7 @@ def noise(seed):
 
 
 def test_without_calibration_nothing_is_ok(shop):
-    assert {p.status for p in Recognizer(shop.file).predict([pattern(0), noise(0)])} == {"guess"}
+    assert "ok" not in {p.status for p in Recognizer(shop.file).predict([pattern(0), noise(0)])}
     with pytest.raises(UserError, match="12 crops cannot support.*at least 19"):
         call("recognize", "calibrate", "--index", shop.file, "--data", shop.data)
 
@@ -82,7 +82,7 @@ def test_index_calibrates_by_itself_and_again_when_outgrown(shop, tmp_path):
         assert f"calibrated on {6 * products} validation crops" in shop.messages
         assert f"target {95 if products == 6 else 90}.0%" in shop.messages  # the last target is kept
         statuses = [row["status"] for row in shop.predict(*(f"p{p}-0" for p in range(products)))]
-        assert "ok" in statuses and "guess" not in statuses
+        assert "ok" in statuses
         shop.index()
         assert "calibrated" not in shop.messages
         call("recognize", "calibrate", "--index", shop.file, "--precision", 0.9)
@@ -131,3 +131,16 @@ def test_evaluate_scores_what_is_deployed(shop, tmp_path):
     assert (figures["per_product"]["p2"]["precision"], figures["per_product"]["p0"]["coverage"]) == pytest.approx(
         (200 / 3, 50)
     )
+
+
+@pytest.mark.parametrize("share, least", [(0.1, 0.5), (0.24, 0.5), (0.4, 0.7), (0.54, 0.7), (0.6, None), (0.99, None)])
+def test_a_photo_with_more_unlisted_packs_gets_a_stricter_rule(share, least):
+    promise = Promise(Rule(1, 0, 0.5), 0.2, [(0.5, Rule(1, 0, 0.7)), (0.8, None)])
+    assert next((score for score in (0.4, 0.5, 0.6, 0.7, 1) if promise.accepts(score, 0, share)), None) == least
+
+
+def test_the_unlisted_share_is_that_of_the_labelled_crops_unless_it_is_given(shop, tmp_path):
+    more = make_data(tmp_path / "more", 12, ["test"] * 10 + ["val"] * 10)  # the index has six of these products
+    for flags, share in (([], "50%"), (["--missing-share", 0.1], "10%")):
+        call("recognize", "calibrate", "--index", shop.file, "--data", more, "--precision", 0.5, *flags)
+        assert f"if {share} show a product that the catalog lacks" in shop.capsys.readouterr().out

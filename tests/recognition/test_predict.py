@@ -141,10 +141,10 @@ def test_unknown_boxes_are_counted_apart_and_unseen_products_listed(shop, boxes,
     flags = ["--only", tmp_path / "only.txt", "--counts", tmp_path / "counts.csv", "--pictures", tmp_path / "drawn"]
     shop.predict("--boxes", boxes, *flags)
     assert [list(row.values()) for row in read_csv(tmp_path / "counts.csv")] == [
-        ["shelf.png", "p0", "product 0", "2"],
-        ["shelf.png", "p1", "product 1", "1"],
-        ["shelf.png", "p5", "product 5", "0"],
-        ["shelf.png", "", "unknown", "1"],
+        ["shelf.png", "p0", "product 0", "2", "2"],
+        ["shelf.png", "p1", "product 1", "1", "1"],
+        ["shelf.png", "p5", "product 5", "0", "0"],
+        ["shelf.png", "", "unknown", "1", "0"],
     ]
     assert Image.open(tmp_path / "drawn/shelf.png.labelled.jpg").size == Image.open(tmp_path / "shelf.png").size
     shop.predict("--boxes", boxes, *flags)  # each output may replace its own kind

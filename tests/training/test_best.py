@@ -22,8 +22,7 @@ from cat2real.model import correction
 from cat2real.model.checkpoints import load_checkpoint
 from cat2real.model.encoder import Encoder
 from cat2real.recognition.prototypes import among_packshots
-from cat2real.recognition.store_look import fit_store_look
-from cat2real.training.losses import softmax_losses, with_all_negatives
+from cat2real.training.losses import softmax_losses, with_all_negatives, with_unlisted
 
 
 def test_softmax_is_over_the_steps_images_of_other_products():
@@ -38,6 +37,18 @@ def test_softmax_is_over_the_steps_images_of_other_products():
     row = {item: i for i, item in enumerate((query_a, query_b, a, a_side, b, c))}
     expected = [math.log(1 + math.exp(-2)), math.log(1 + math.exp(-2) + 2 * math.exp(-0.4))]
     assert softmax_losses(triplets, row, vectors, 0.5).tolist() == pytest.approx(expected)
+
+
+def test_an_unlisted_crop_competes_with_the_query_for_the_positive():
+    query, positive, other = (common.Input(Picture(name, product="a")) for name in ("crop", "packshot", "other"))
+    near, far = Picture("sibling", product="a"), Picture("stranger", product="b")  # each is nearest to that product
+    crop, scene = with_unlisted(
+        [common.Triplet(q, positive, (other,)) for q in (query, query._replace(stand_in=True))], [near, far]
+    )
+    assert [item.picture.path for item in crop.negatives] == ["other", "sibling"] and scene.negatives == (other,)
+    vectors = torch.tensor([[1, 0], [0.6, 0.8], [0, 1], [0, 1]])
+    (loss,) = softmax_losses([crop], common.number_inputs([crop]), vectors, 1)
+    assert loss == pytest.approx(math.log(1 + math.exp(0 - 0.6) + math.exp(0.8 - 0.6)))
 
 
 def test_correction_by_hand():
@@ -175,12 +186,12 @@ def test_a_few_crops_join_the_scenes_and_do_not_shorten_the_epoch(models, tmp_pa
     assert len(encoder.finish.bank) == 12 + 4 * 12
 
 
-def test_the_stores_look_is_what_photos_add_to_their_own_packshots():
-    packshots, look = torch.eye(6)[:5], 3 * torch.eye(6)[5]
-    fix = fit_store_look(packshots[[1, 1, 3]] + look, np.array([1, 1, 3]), packshots, np.arange(5))
-    torch.testing.assert_close(fix.means, packshots.mean(dim=0) + torch.stack([look * 2 / (2 + 2), 0 * look]))
-    unrelated = fit_store_look(packshots[[1, 3]] + torch.eye(6)[[0, 5]], np.array([1, 3]), packshots, np.arange(5))
-    torch.testing.assert_close(*unrelated.means)
+def test_the_stores_look_is_removed_and_what_varies_in_it_is_shrunk():
+    packshots, (look, light) = torch.eye(7)[:5], torch.eye(7)[5:]
+    fix = correction.fit_store_look(torch.stack([3 * look + light, 3 * look - light]), packshots, 5)
+    torch.testing.assert_close(fix(packshots + 2 * look, catalog=False), fix(packshots, catalog=True))
+    # The light's variance is 2, and the mean one 2/7. So it is shrunk by the root of (2 + 3/7) / (3/7).
+    assert (light @ fix.whitening).norm() / (packshots[0] @ fix.whitening).norm() == pytest.approx((3 / 17) ** 0.5)
 
 
 def test_every_labelled_photo_gets_its_answer_and_other_products_lose_nothing(models, tmp_path):

@@ -11,6 +11,7 @@ from torch.nn.functional import normalize
 
 import stage1
 from cat2real import UserError
+from cat2real.data.pictures import Picture
 from cat2real.model.checkpoints import read_record
 from cat2real.model.embedding import Embedder
 from cat2real.training import selection
@@ -81,6 +82,21 @@ def test_the_stages_learn_from_unlabelled_crops(models, tmp_path, capsys):
     assert json.loads((tmp_path / "e.json").read_text())["top1"] > 95 and "words" in read_record(tmp_path / "enc3.pt")
 
 
+def test_a_product_that_has_labels_takes_no_pseudo_labels(models, tmp_path):
+    data = unlabelled_store(tmp_path)
+    edit_csv(data / "queries.csv", lambda rows: [row | {"split": "train"} for row in rows[:8]])  # p0 to p3
+    run = start(1, *stage1_flags(models["siglip"], data, tmp_path), "--unlabelled", tmp_path / "crops")
+    named = {product for *_, product in run.folder.record["unlabelled"]}
+    assert "p5" in named and named.isdisjoint(["p0", "p1", "p2", "p3"])
+
+
+def test_a_found_box_that_has_a_label_is_not_unlabelled():
+    found = [Picture("a", box, digest=1) for box in ((1, 0, 11, 10), (6, 0, 16, 10))] + [
+        Picture("b", (0, 0, 10, 10), digest=2)
+    ]
+    assert selection.without_labelled(found, [Picture("a", (0, 0, 10, 10), "p", digest=1)]) == found[1:]
+
+
 def test_shelves_need_a_detector(models, data, detector, tmp_path):
     (tmp_path / "shelves").mkdir()
     for i in range(4):
@@ -89,8 +105,8 @@ def test_shelves_need_a_detector(models, data, detector, tmp_path):
     with pytest.raises(UserError, match="has 4: for shelves, give --detector"):
         start(1, *flags)
     torch.save(torch.load(detector) | {"confidence": 0.01}, tmp_path / "eager.pt")
-    guessed = start(1, *flags, "--detector", tmp_path / "eager.pt").folder.selection.crops[36:]
-    assert guessed and all(crop.box and "shelves" in crop.path for crop in guessed)
+    found = start(1, *flags, "--detector", tmp_path / "eager.pt").folder.record["unlabelled"]
+    assert found and all(box and "shelves" in path for path, box, _ in found)
 
 
 def test_the_hardest_packshots_are_those_that_crops_come_near():

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cat2real.data.annotations import read_boxes
+from cat2real.data.annotations.boxes import Named
 from cat2real.data.catalogs import TABLES, data_folder
 from cat2real.data.images.folders import find_file, listing, read_product_folders
 from cat2real.data.pictures import Picture
@@ -45,6 +46,13 @@ def read_crops(data: Path, known: Sequence[str], reading: Reading = PLAINLY) -> 
         crops.append(Crop(picture, SPLITS.get(values.get("split", "").casefold(), ""), group))
     refuse_altered_ids(((crop.picture.line, crop.picture.product) for crop in crops), known, source)
     return crops
+
+
+def for_training(rows: list[Named], path: Path) -> list[Picture]:
+    training = [row.picture for row in rows if SPLITS.get(row.values.get("split", "").casefold(), "train") == "train"]
+    if len(training) < len(rows):
+        note(f"{path}: leaving out {len(rows) - len(training)} boxes of the val and test splits")
+    return training
 
 
 def find_crop_table(root: Path) -> Path | None:

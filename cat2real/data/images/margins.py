@@ -55,10 +55,10 @@ def unlike(image: Image.Image, colour: np.ndarray, tolerance: float) -> tuple[in
     return image.point((255 * differs).ravel().tolist()).getbbox()
 
 
-def is_blank(image: Image.Image) -> bool:
+def is_blank(image: Image.Image, tolerance: int = TOLERANCE) -> bool:
     """Nothing but white, grey, black or transparency. As a packshot it would attract every empty crop."""
     pixels = np.asarray(image.resize((32, 32), Image.Resampling.BOX), int).reshape(-1, 3)
-    return bool(np.ptp(pixels, axis=0).max() <= TOLERANCE and np.ptp(pixels.mean(axis=0)) <= MOST_TINT)
+    return bool(np.ptp(pixels, axis=0).max() <= tolerance and np.ptp(pixels.mean(axis=0)) <= MOST_TINT)
 
 
 def refuse_blank(packshot: Image.Image) -> None:

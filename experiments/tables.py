@@ -2,7 +2,7 @@
 
 Each row's figures go to experiments/results/TABLE.json as they come, so the command resumes.
 
-    python -m experiments.tables table3 --grocery data/grocery --grozi data/grozi
+    python -m experiments.tables table3 --norway data/norway
 """
 
 import json
@@ -21,18 +21,18 @@ import stage3
 from cat2real.commands.console import Parser, run_command, table
 from cat2real.data.writing import write_json
 from common import PRESETS
-from experiments.variants import data_folder, rows_of
+from experiments.variants import data_folder
 
 RESULTS = Path(__file__).parent / "results"
-SIGLIP, DINO = "--backbone google/siglip-base-patch16-224", "--backbone facebook/dinov2-small"
+SIGLIP, DINO = f"--backbone {PRESETS['best']['backbone']}", "--backbone facebook/dinov2-small"
 # The cached small setting: the paper's stages and loss, on the attention of SigLIP's pooling head.
 SMALL = "--train-blocks 0 --head attention --base-rate 1.2e-3 --copies 4 --augment 0 --augment-crops 0 --epochs 1"
-PAPER, UNSEEN = f"{SMALL} --correction off", "--exclude-products unseen.txt"
+PAPER, UNSEEN = f"{SIGLIP} {SMALL} --correction off", "--exclude-products unseen.txt"
 
 
 class Row(NamedTuple):
     name: str
-    data: str  # grocery, grozi or drinks, perhaps with variants: see variants.py
+    data: str  # one of SOURCES, perhaps with variants: see variants.py
     stages: tuple[str, ...]  # each stage's flags; none for a frozen model
     frozen: str = ""
     seeds: int = 1
@@ -44,50 +44,38 @@ def three(first: str, second: str = "", third: str = "") -> tuple[str, ...]:
     return first, second, third
 
 
-def table3(data: str, base: str) -> list[Row]:
-    rows = {
-        "Full method": three(base),
-        "Stage 1 checkpoint": (base,),
-        "Stage 2 checkpoint": (base, ""),
-        "No closest-image selection": three(base, "--views primary"),
-        "No dynamic closest image": three(base, "", "--views fixed"),
-        "No low-quality filter": three(base, "--drop-share 0"),
-        "Stage 1, three times as long": (f"{base} --epochs 3",),
-        "No similar-product selection": three(base, "--negative-products category"),
-        "1 random negative": three(f"{base} --negative-products random"),
-        "4 selected negatives": three(base, "--negatives 4"),
-    }
-    wanted = [name for name in rows if data == "grozi" or any(word in name for word in ("Full", "similar", "negative"))]
-    return [Row(name, data, rows[name], seeds=3) for name in wanted]
-
-
+ABLATIONS = {
+    "Full method": three(PAPER),
+    "Stage 1 checkpoint": (PAPER,),
+    "Stage 2 checkpoint": (PAPER, ""),
+    "Stage 1, three times as long": (f"{PAPER} --epochs 3",),
+    "No low-quality filter": three(PAPER, "--drop-share 0"),
+    "No similar-product selection": three(PAPER, "--negative-products random"),
+    "4 selected negatives": three(PAPER, "--negatives 4"),
+}
 BASES = {"grocery": "", "grozi": UNSEEN}
-SOURCES = (*BASES, "drinks", "distractors")
+SOURCES = (*BASES, "norway", "drinks", "distractors")
 BEST, FAST, LARGE = "--preset best", "--preset fast", "grozi+distractors"
-MODELS = {"DINOv2-S 56": f"{DINO} --size 56", "DINOv2-S 112": f"{DINO} --size 112"}
+MODELS = {  # each with its recipe
+    "DINOv2-S 56": (f"{DINO} --size 56", "--epochs 1 --correction off"),
+    "DINOv2-S 112": (f"{DINO} --size 112", "--epochs 1 --correction off"),
+    "SigLIP 2, small setting": (SIGLIP, PAPER.removeprefix(SIGLIP)),
+}
 TABLES = {
     "table1": [
         row
-        for data, base in BASES.items()
-        for name, model, recipe in [
-            *((n, m, "") for n, m in MODELS.items()),
-            ("SigLIP 224, small setting", SIGLIP, SMALL),
-        ]
+        for name, (model, recipe) in MODELS.items()
         for row in (
-            Row(f"{name}, frozen", data, (), model),
-            Row(f"{name}, tuned", data, three(f"{model} {recipe} {base}")),
+            Row(f"{name}, frozen", "norway", (), model),
+            Row(f"{name}, tuned", "norway", three(f"{model} {recipe}")),
         )
     ],
     "table2": [
-        Row("All products", "grocery", three(PAPER)),
-        Row("unseen.txt excluded", "grocery", three(f"{PAPER} {UNSEEN}")),
-        *(Row(f"{count} categories", "grocery", three(f"{PAPER} --categories {count}")) for count in (5, 10, 18, 26)),
+        Row("All products", "norway", three(PAPER)),
+        Row("unseen.txt excluded", "norway", three(f"{PAPER} {UNSEEN}")),
+        Row("A quarter of the products", "norway+quarter", three(PAPER), test="norway"),
     ],
-    "table3": [
-        *table3("grozi", f"{PAPER} {UNSEEN}"),
-        Row("10% of labels swapped", "grozi+swapped", three(f"{PAPER} {UNSEEN}")),
-        *table3("grocery", PAPER),
-    ],
+    "table3": [Row(name, "norway", stages, seeds=3) for name, stages in ABLATIONS.items()],
     "best": [
         Row("best", LARGE, three(f"{BEST} {UNSEEN}"), seeds=3),
         Row("best, without mining", LARGE, three(f"{BEST} {UNSEEN} --negative-products random"), seeds=3),
@@ -109,13 +97,7 @@ TABLES = {
         *(Row("fast", data, three(f"{FAST} {base}")) for data, base in BASES.items()),
         Row("fast", "drinks+indexed", three(FAST)),
     ],
-    "default": [
-        Row("no preset", "grozi", three(UNSEEN)),
-        Row("no preset, DINOv2-S 112, unseen.txt excluded", "grocery", three(f"{MODELS['DINOv2-S 112']} {UNSEEN}")),
-        Row("SigLIP, frozen", "grocery+few", (), SIGLIP),
-        Row("no preset, 1 epoch, unseen.txt excluded", "grocery+few", three(f"--epochs 1 {UNSEEN}")),
-        Row("small setting, unseen.txt excluded", "grocery", three(f"{SMALL} {UNSEEN}")),
-    ],
+    "default": [Row("no preset", "grozi", three(UNSEEN))],
 }
 
 
@@ -130,7 +112,11 @@ def run_row(row: Row, seed: int, roots: dict[str, Path], work: Path, extra: list
             script.main([*source, "--out", str(out), *flags.split(), *extra])
         model = ["--ckpt", str(out / f"enc{stage}.pt")]
     test = data_folder(row.test or row.data, roots, work)
-    listed = ["--subset", str(test / "unseen.txt")] if "grocery" in row.data and "missing" not in row.data else []
+    listed = (
+        ["--subset", str(test / "unseen.txt")]
+        if row.data.startswith(("grocery", "norway")) and "missing" not in row.data
+        else []
+    )
     scoring = [*listed, *row.scoring.split(), "--brief", "--json", str(out / "test.json")]
     evaluate.main([*model, "--data", str(test), *scoring, *extra])
     figures = json.loads((out / "test.json").read_text())
@@ -138,14 +124,6 @@ def run_row(row: Row, seed: int, roots: dict[str, Path], work: Path, extra: list
     kept["low"], kept["high"] = figures["top1_interval"]
     kinds = ("seen", "unseen", "subset")  # the subset is unseen.txt
     kept |= {kind: figures[kind]["top1"] for kind in kinds if kind in figures}
-    if "swapped" in row.data:
-        pairs = zip(
-            rows_of(data, "queries.csv"), rows_of(roots[row.data.partition("+")[0]], "queries.csv"), strict=True
-        )
-        wrong = {new["image"] for new, old in pairs if new["product_id"] != old["product_id"]}
-        for stage, folder in ((2, out.parent), (3, out)):
-            dropped = {entry["image"] for entry in rows_of(folder, f"dropped{stage}.csv")}
-            kept[f"caught in stage {stage}"] = 100 * len(wrong & dropped) / len(wrong)
     return {key: round(value, 2) for key, value in kept.items()}
 
 

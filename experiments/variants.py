@@ -1,8 +1,7 @@
 """A data set's tables, changed for an experiment. A name such as grocery+unlabelled+missing lists the changes.
 
 distractors  their packshots join the catalog
-swapped      a tenth of the training labels are wrong
-few          an eighth of the training crops, and a quarter of the others
+quarter      a quarter of the products, drawn at random
 catalog      no crop is trained on, nor chooses the weights
 twenty       the same, but for twenty training crops
 unlabelled   the same as catalog, and the training photos lie in the folder unlabelled/
@@ -43,12 +42,10 @@ def data_folder(name: str, roots: dict[str, Path], work: Path) -> Path:
     for change in changes:
         if change == "distractors":
             catalog += rows_of(roots[change], "catalog.csv")
-        elif change == "swapped":
-            products = sorted({row["product_id"] for row in train})
-            for i in rng.permutation(len(train))[: len(train) // 10]:
-                train[i]["product_id"] = str(rng.choice([p for p in products if p != train[i]["product_id"]]))
-        elif change == "few":
-            queries = train[::8] + [row for row in queries if row["split"] != "train"][::4]
+        elif change == "quarter":
+            products = rng.permutation(sorted({row["product_id"] for row in catalog}))
+            kept = set(products[: len(products) // 4])
+            catalog, queries = ([row for row in rows if row["product_id"] in kept] for rows in (catalog, queries))
         elif change in ("catalog", "twenty", "unlabelled"):
             queries = [train[i] for i in rng.permutation(len(train))[: 20 * (change == "twenty")]] + test
         elif change == "missing":

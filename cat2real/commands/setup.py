@@ -37,6 +37,7 @@ from cat2real.training.estimate import duration, measure_costs
 from cat2real.training.pseudo_labels import FEWEST
 
 VERSION, NAMED = 1, 10  # of setup.json; and how many products or pairs the summary names
+PROTOTYPE_PHOTOS = 5
 # What things cost, in passes of one image through SigLIP base; and the boxes of a usual shelf photo.
 DETECTOR_STEP, DETECTION, TRAINING_QUERY, BOXES_IN_A_PHOTO = 4.2, 12, 0.12, 70
 
@@ -65,7 +66,9 @@ class Setup:
         reading = reading_of(flags)
         with quietly():  # the commands that follow say what there is to say
             self.catalog = read_catalog(flags.data, reading)
-            crops = with_reviewed(load_crops(flags.data, self.catalog.ids, reading), flags.data, self.catalog.number)
+            crops = load_crops(flags.data, self.catalog.ids, reading)
+        self.has_training_crops = bool(crops["train"])
+        crops = with_reviewed(crops, flags.data, self.catalog.number)
         labelled = inspect([crop for crop in crops["train"] if crop.product in self.catalog.number], pixels=False)
         self.labels = {fingerprint([], [crop.digest, crop.box, crop.product]) for crop in labelled}
         self.new_photos = self.add_photos()
@@ -203,7 +206,8 @@ class Setup:
         model = ["--ckpt", self.out / name] if name else ["--backbone", self.backbone, *size]
         speed = self.handed_on("device", "workers", "arithmetic", "cache_gb")
         removal = ["--allow-removal"] if self.flags.allow_removal else []
-        self.recognize("index", "--index", self.index, *model, "--rebuild", *removal, *speed)
+        photos = ["--photos", PROTOTYPE_PHOTOS if self.has_training_crops else 0]
+        self.recognize("index", "--index", self.index, *model, "--rebuild", *photos, *removal, *speed)
         for earlier in set(self.state.get("models", [])) - {name}:
             (self.out / earlier).unlink(missing_ok=True)
         self.save(models=[name] if name else [])

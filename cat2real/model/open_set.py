@@ -27,7 +27,7 @@ class Weights(NamedTuple):
     unlisted: Sequence[float]  # that it shows none, where half of all packs are unlisted
 
 
-USUAL = Weights(mistaken=(-2.21, -1.6, 1.01, 1.3, -6.41), unlisted=(-3.41, -0.6, 0.49, 2.47, -4.92))
+USUAL = Weights(mistaken=(-2.08, -1.61, 1.02, 1.55, -6.34), unlisted=(-3.22, -0.55, 0.58, 2.41, -4.66))
 
 
 class Chances(NamedTuple):

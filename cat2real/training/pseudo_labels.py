@@ -33,7 +33,8 @@ PULL = 0.3  # of a packshot towards the crops that it has won
 KEPT = 0.7  # of each product's crops, the surest
 FLOOR = 0.6  # times the median confidence: a product with only stray crops keeps none
 CANDIDATES = 2000  # products; of a larger catalog, those that are most often among a crop's first three
-DOUBTFUL, UNLISTED = 0.2, 0.6  # chances of being unlisted, from which a crop gets no label, and is a negative
+DOUBTFUL, UNLISTED = 0.2, 0.4  # chances of being unlisted, from which a crop gets no label, and is a negative
+GOOD_SCORE = 0.6  # a frozen model gives at least so much to the best twentieth of a store's crops
 ENOUGH = 2  # labelled crops, with which a product takes no pseudo-labels
 SCENE_PRODUCTS = 256
 FEWEST = 20  # unlabelled crops; fewer cannot vote
@@ -53,9 +54,8 @@ def sort_out(
     if len(unlabelled) < FEWEST:
         raise UserError(f"--unlabelled needs {FEWEST} crops, and has {len(unlabelled)}: for shelves, give --detector")
     crops, catalog = [*unlabelled, *sample_of(labelled, ASKED)], embedded.catalog
-    vectors, images = without_store_look(crops, embedded)
-    known = catalog.labels(crops)
-    nearest, unlisted = chance_of_unlisted(crops, vectors, known, images, catalog.owner)
+    known, (by_first_head, (vectors, images)) = catalog.labels(crops), without_store_look(crops, embedded)
+    nearest, unlisted = chance_of_unlisted(crops, known, *by_first_head, catalog.owner)
     unlisted = np.array(earlier) if earlier else unlisted
 
     labels, asked = known.copy(), np.flatnonzero(unlisted < DOUBTFUL)
@@ -74,22 +74,29 @@ def sort_out(
     return Sorted(found, negatives, unlisted.tolist())
 
 
-def without_store_look(crops: Sequence[Picture], embedded: EmbeddedCatalog) -> tuple[Tensor, Tensor]:
-    """The vectors of the crops and of the catalog, corrected by scenes as an index of a frozen model corrects them."""
+def without_store_look(crops: Sequence[Picture], embedded: EmbeddedCatalog) -> list[tuple[Tensor, Tensor]]:
+    """The vectors of the crops and of the catalog, corrected by scenes as an index of a frozen model corrects them.
+
+    They come twice. The first head's scores are like a frozen model's, and all heads together rank better.
+    """
     loader, catalog = embedded.loader, embedded.catalog
     products = some_stand_ins(np.empty(0), len(catalog.ids))[:SCENE_PRODUCTS]
     rows, seeds = catalog.primary[products].repeat(2), np.tile([1, 2], len(products))
     scenes = loader.embed_scenes([catalog.images[i] for i in rows], seeds)
     vectors = loader.embed(crops, "looking at the crops")
     first = loader.encoder.pooling.parts(vectors[:1])[0].shape[1]
-    weights = torch.where(torch.arange(vectors.shape[1]) < first, 1, UNTRAINED)
-    vectors, images, scenes = (normalize(own * weights) for own in (vectors, embedded.vectors, scenes))
-    look = fit_store_look(scenes - images[rows], images, len(catalog.ids))
-    return look(vectors, catalog=False), look(images, catalog=True)
+    both = []
+    for further in (0, UNTRAINED):
+        weights = torch.where(torch.arange(vectors.shape[1]) < first, 1, further)
+        width = vectors.shape[1] if further else first
+        own, images, made = (normalize((part * weights)[:, :width]) for part in (vectors, embedded.vectors, scenes))
+        look = fit_store_look(made - images[rows], images, len(catalog.ids))
+        both.append((look(own, catalog=False), look(images, catalog=True)))
+    return both
 
 
 def chance_of_unlisted(
-    crops: Sequence[Picture], vectors: Tensor, known: np.ndarray, images: Tensor, owner: np.ndarray
+    crops: Sequence[Picture], known: np.ndarray, vectors: Tensor, images: Tensor, owner: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each crop's nearest product, and the chance that it shows none of the catalog.
 
@@ -97,7 +104,8 @@ def chance_of_unlisted(
     """
     ranking, places, is_known = search(vectors, images, owner, 2), list(map(place_of, crops)), known >= 0
     nearest, scores = np.where(is_known, known, ranking.products[:, 0]), ranking.scores[:, 0]
-    seen = evidence(nearest, scores, scores - ranking.scores[:, -1], vectors.numpy(), places)
+    scale = max(1, GOOD_SCORE / max(0.1, np.quantile(scores, 0.95)))  # a head that has not trained yet scores low
+    seen = evidence(nearest, scale * scores, scale * (scores - ranking.scores[:, -1]), vectors.numpy(), places)
     seen[:, 3] = unlikeness(nearest, scores + is_known, vectors.numpy())
     loose = np.flatnonzero([place is None for place in places])
     unlisted = chances(seen, [loose, *(rows for rows, _ in rows_by_photo(places))]).unlisted

@@ -42,7 +42,7 @@ def main() -> None:
         return json.loads(args.results.read_text()) if args.results.exists() else {}
 
     for name, (data, has_photos) in ROWS.items():
-        if args.only in name and (root := roots.get(data.partition("+")[0])):
+        if args.only in name and name not in saved() and (root := roots.get(data.partition("+")[0])):
             out, boxes = args.work / name.replace(",", "").replace(" ", "-"), ["--boxes", root / "boxes.csv"]
             given = ["--data", data_folder(data, roots, args.work), "--detector", args.detector, *boxes * has_photos]
             subset = ["--subset", root / "unseen.txt"] * (root / "unseen.txt").exists()

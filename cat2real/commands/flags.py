@@ -9,7 +9,7 @@ from typing import Any
 from cat2real.data.annotations import read_boxes
 from cat2real.data.annotations.boxes import Named
 from cat2real.data.annotations.crops import for_training
-from cat2real.data.images.folders import image_files
+from cat2real.data.images.folders import IMAGE_NAME, image_files
 from cat2real.data.pictures import Picture
 from cat2real.data.tables.reading import Reading
 from cat2real.errors import UserError
@@ -114,16 +114,16 @@ def add_saving_flag(group: Any) -> None:
 def check_paths(paths: Sequence[Path]) -> None:
     """A missing image among others gets an error row. A missing folder could be any number of them, so it stops us."""
     for path in paths:
-        if not os.path.lexists(path) and (len(paths) == 1 or not path.suffix):
+        if not os.path.lexists(path) and (len(paths) == 1 or not IMAGE_NAME.search(path.name)):
             raise UserError(f"{path}: there is no such file or folder")
 
 
 def named_files(paths: Sequence[Path]) -> list[Named]:
     check_paths(paths)
-    files = [Named(Picture(str(file)), str(file), {}, {}) for path in paths for file in image_files(path)]
-    if not files:
-        raise UserError("there are no images in the inputs")
-    return files
+    found = {path: list(image_files(path)) for path in paths}
+    if empty := [path for path, files in found.items() if not files]:
+        raise UserError(f"there are no images in {empty[0]}")
+    return [Named(Picture(str(file)), str(file), {}, {}) for path in paths for file in found[path]]
 
 
 def named_boxes(source: Path, paths: Sequence[Path], reading: Reading) -> list[Named]:

@@ -10,6 +10,7 @@ from cat2real.model.arithmetic import remembered
 from cat2real.model.checkpoints import load_model
 from cat2real.model.processes import led_group
 from cat2real.recognition import calibration
+from cat2real.recognition.checks import Allowed
 from cat2real.recognition.export import export as write_export
 from cat2real.recognition.index_file import Metadata, metadata_of, standing
 from cat2real.recognition.index_model import describe_model, model_path
@@ -45,6 +46,7 @@ def index(flags: Flags) -> None:
         reading_of(flags).over(metadata).over(model.record),
         metadata.get("photos", 0) if flags.photos is None else flags.photos,
     )
+    allowed = Allowed(flags.allow_removal, flags.allow_changes)
     about = dict(
         model=describe_model(name, model.encoder, flags.index),
         corrected=bool(model.encoder.finish.stored_as),
@@ -54,7 +56,7 @@ def index(flags: Flags) -> None:
     with led_group(
         model.encoder.device, embed=model.embedder(flags.cache_gb, flags.workers, arithmetic).embed
     ) as group:
-        counts, entries = sync(flags.index, group, model.encoder, about, export, flags.rebuild, flags.allow_removal)
+        counts, entries = sync(flags.index, group, model.encoder, about, export, flags.rebuild, allowed)
     print("\n".join(f"{name}: {count}" for name, count in counts.items()))
     del model, group  # the calibration opens the index as `predict` will
     try:

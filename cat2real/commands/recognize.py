@@ -49,7 +49,7 @@ def setup_flags(parser: ArgumentParser) -> None:
     flag("--size", type=COUNT, metavar="PX", help="input side (at first: the backbone's own)")
     flag("--detector-backbone", default=DETECTOR_BACKBONE, metavar="NAME", help="default: %(default)s")
     flag("--detector-steps", type=COUNT, default=DETECTOR_STEPS, metavar="N", help="default: %(default)s")
-    flag("--allow-removal", action="store_true", help="confirm an export that loses over a fifth of the catalog")
+    add_allowing_flags(parser)
     add_reading_flags(parser)
     add_speed_flags(parser)
 
@@ -65,10 +65,16 @@ def index_flags(parser: ArgumentParser) -> None:
         metavar="N",
         help="add the training crops, and a prototype of each product's first N (default: as last time, at first 0)",
     )
-    flag("--allow-removal", action="store_true", help="confirm an export that loses over a fifth of the catalog")
+    add_allowing_flags(parser)
     flag("--rebuild", action="store_true", help="change the index's model")
     add_reading_flags(parser)
     add_speed_flags(parser, cache_gb=0)
+
+
+def add_allowing_flags(parser: ArgumentParser) -> None:
+    flag = parser.add_argument
+    flag("--allow-removal", action="store_true", help="confirm an export that loses over a fifth of the catalog")
+    flag("--allow-changes", action="store_true", help="confirm an export that looks as if it had gone wrong")
 
 
 def add_index_flags(parser: ArgumentParser) -> None:

@@ -205,9 +205,9 @@ class Setup:
         name, size = self.state["model"], ["--size", self.recipe["size"]] if "size" in self.recipe else []
         model = ["--ckpt", self.out / name] if name else ["--backbone", self.backbone, *size]
         speed = self.handed_on("device", "workers", "arithmetic", "cache_gb")
-        removal = ["--allow-removal"] if self.flags.allow_removal else []
+        allowed = [f"--allow-{what}" for what in ("removal", "changes") if getattr(self.flags, f"allow_{what}")]
         photos = ["--photos", PROTOTYPE_PHOTOS if self.has_training_crops else 0]
-        self.recognize("index", "--index", self.index, *model, "--rebuild", *photos, *removal, *speed)
+        self.recognize("index", "--index", self.index, *model, "--rebuild", *photos, *allowed, *speed)
         for earlier in set(self.state.get("models", [])) - {name}:
             (self.out / earlier).unlink(missing_ok=True)
         self.save(models=[name] if name else [])

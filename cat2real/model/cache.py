@@ -22,6 +22,9 @@ FAULTS = OSError, sqlite3.Error, diskcache.Timeout
 class BytesOnly(diskcache.Disk):
     """diskcache would unpickle what it finds, and a cache folder may be shared."""
 
+    def get(self, key: object, raw: bool) -> object:
+        return super().get(key, raw) if raw else ""  # none of our keys is pickled
+
     def fetch(self, mode: int, filename: str, value: object, read: bool) -> object:
         return None if mode == diskcache.core.MODE_PICKLE else super().fetch(mode, filename, value, read)
 
@@ -77,7 +80,7 @@ def make_room(disk: diskcache.Cache, most: float, model: str) -> bool:
     """Delete other models' entries, the oldest model's first, until at most `most` bytes are left."""
     keys = iter(disk)
     while disk.reset("size") > most:
-        if not (other := next((key for key in keys if not key.startswith(model)), None)):
+        if not (other := next((key for key in keys if key and not str(key).startswith(model)), None)):
             return False
         disk.evict(other[: len(model)])
         keys = iter(disk)

@@ -50,6 +50,8 @@ def refusing_damage(path: Path, kind: str) -> Iterator[None]:
     try:
         yield
     except (KeyError, TypeError, ValueError, RuntimeError) as error:
+        if "out of memory" in str(error):
+            raise UserError(f"the GPU has no room for {path}: free its memory, or choose another --device") from None
         raise UserError(f"{path} is a damaged {kind} ({error!r:.80}): copy or train it again") from None
 
 

@@ -135,6 +135,12 @@ def metadata_of(path: Path) -> Metadata:
         return read_metadata(db)
 
 
+def are_sound(vectors: np.ndarray) -> np.ndarray:
+    """Every vector is of unit length, or has been shortened by the correction. A damaged one would win or lose all."""
+    squares = np.einsum("ij,ij->i", vectors, vectors)
+    return (squares > 1e-6) & (squares < 4)
+
+
 def read_index(path: Path) -> tuple[Metadata, list[Entry], np.ndarray]:
     """One state of the catalog, whole, even while a sync runs."""
     with connect(path) as db, transaction(db, write=False):
@@ -148,6 +154,8 @@ def read_index(path: Path) -> tuple[Metadata, list[Entry], np.ndarray]:
                 vectors[i] = np.frombuffer(blob, "<f4")
         except (KeyError, TypeError, ValueError) as error:
             raise sqlite3.DatabaseError(error) from None
+    if len(damaged := np.flatnonzero(~are_sound(vectors))):
+        raise UserError(f"{path} has a damaged vector of {entries[damaged[0]].product}: `recognize.py index` mends it")
     return metadata, entries, vectors
 
 

@@ -5,12 +5,16 @@ transaction. So a sync that dies leaves the old catalog, and the next one finds 
 """
 
 import sqlite3
+from collections import defaultdict
 from collections.abc import Container, Mapping
 from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from cat2real.data.catalogs import data_folder
+from cat2real.data.downloads import forget_copies
 from cat2real.data.images.margins import BLANK
 from cat2real.data.pictures import list_problems
 from cat2real.data.tables.reading import PLAINLY, Reading
@@ -19,12 +23,14 @@ from cat2real.feedback import progress
 from cat2real.model.embedding import Embedded
 from cat2real.model.encoder import Encoder
 from cat2real.model.processes import ProcessGroup
+from cat2real.recognition.checks import Allowed, check_sync
 from cat2real.recognition.index_file import (
     PACKSHOT,
     PROTOTYPE_PHOTO,
     SCENE,
     Entry,
     Metadata,
+    are_sound,
     connect,
     read_entries,
     read_metadata,
@@ -58,8 +64,8 @@ def sync(
     encoder: Encoder,
     about: Metadata,
     export: CatalogExport,
-    rebuild: bool = False,
-    allow_removal: bool = False,
+    rebuild: bool,
+    allowed: Allowed,
 ) -> Synced:
     """`about` describes the model that the group embeds with: `model`, `corrected`, `frozen`, `arithmetic`."""
     data = export.data.resolve()
@@ -75,19 +81,21 @@ def sync(
             )
         mark = vectors_mark(metadata, model, is_new_model)
         before = {key(entry): entry for entry in old}
+        left = Path(metadata["root"]) if metadata and metadata["root"] != str(data_folder(data)) else None
         listed = list_images(data, export.reading, export.photos, before)
         try:  # before the long work, as if every file that can be opened could be embedded
             hoped = {item.entry.content for item in listed} | {entry.content for entry in old}
-            check_losses(old, listed, settle(listed, before, hoped - {""}), allow_removal)
+            check_sync(old, listed, settle(listed, before, hoped - {""}), allowed, left)
         except UserError:
             list_problems(item.picture for item in listed)
             raise
 
+        damaged = set_aside_damaged(db)
         listed, embedded = embed_new(db, group, mark, listed)
         stored = vector_ids(db, mark)
         new = settle(listed, before, stored)
         unreadable = report_unreadable(listed, new)
-        check_losses(old, listed, new, allow_removal)
+        check_sync(old, listed, new, allowed, left)
         if not about["corrected"]:
             scenes = scenes_of(new)
             missing = {scene.content: scene for scene in scenes if scene.content not in stored}
@@ -99,7 +107,7 @@ def sync(
         with transaction(db):
             if read_metadata(db).get("syncs") != metadata.get("syncs"):
                 raise sqlite3.IntegrityError
-            if new != old or is_new_model:
+            if new != old or is_new_model or damaged:
                 write_entries(db, new, stored)
             db.execute("DELETE FROM vectors WHERE id IN (SELECT id FROM vectors EXCEPT SELECT vector FROM images)")
             (width,) = db.execute("SELECT length(vector) / 4 FROM vectors LIMIT 1").fetchone()
@@ -107,6 +115,7 @@ def sync(
             write_metadata(db, mark=mark, width=width, syncs=metadata.get("syncs", 0) + 1, **about, **places)
             if is_new_model:
                 write_metadata(db, calibration=None)
+    forget_copies({entry.path for entry in old} - {entry.path for entry in new})
     return Synced(changes(old, new) | {"embedded": embedded, "unreadable": unreadable}, new)
 
 
@@ -119,11 +128,20 @@ def vectors_mark(metadata: Metadata, model: Metadata, is_new_model: bool) -> str
 
 
 def settle(listed: list[Listed], before: Mapping[Key, Entry], stored: Container[str]) -> list[Entry]:
-    """The index's new rows. An image that fails tonight keeps its old vector, unless it is blank."""
-    entries = []
+    """The index's new rows. An image that fails tonight keeps its old vector, unless it is blank.
+
+    It may have a new address too, as a signed URL has every night. Then a packshot of its product that has gone stays.
+    """
+    tonight, gone, entries = {item.entry.content for item in listed}, defaultdict(list), []
+    for place in before.keys() - {key(item.entry) for item in listed}:
+        if (entry := before[place]).kind == PACKSHOT and entry.content not in tonight:
+            gone[entry.product].append(entry)
     for picture, entry in listed:
         if entry.content not in stored and picture.problem != BLANK:
-            entry = entry._replace(stamp="", content=before.get(key(entry), entry).content)
+            spare = gone[entry.product] if entry.kind == PACKSHOT and picture.path else []
+            spare.sort(reverse=True)
+            earlier = before.get(key(entry)) or (spare.pop() if spare else entry)
+            entry = earlier._replace(name=entry.name, stamp="")
         if entry.content in stored:
             entries.append(entry)
     searchable = {entry.product for entry in entries if entry.kind == PACKSHOT}
@@ -131,32 +149,21 @@ def settle(listed: list[Listed], before: Mapping[Key, Entry], stored: Container[
 
 
 def report_unreadable(listed: list[Listed], new: list[Entry]) -> int:
-    kept, unreadable = (
-        set(map(key, new)),
-        [item for item in listed if item.picture.problem and item.entry.kind != PROTOTYPE_PHOTO],
-    )
+    kept = {(entry.product, entry.kind) for entry in new if not entry.stamp}
+    unreadable = [item for item in listed if item.picture.problem and item.entry.kind != PROTOTYPE_PHOTO]
     for picture, entry in unreadable:
-        outcome = "it keeps its old vector" if key(entry) in kept else "left out"
+        outcome = "it keeps its old vector" if (entry.product, entry.kind) in kept else "left out"
         list_problems([picture._replace(problem=f"{picture.problem}; {outcome}")])
     return len(unreadable)
 
 
-def check_losses(old: list[Entry], listed: list[Listed], new: list[Entry], allowed: bool) -> None:
-    """Stop an export that has gone wrong. Products go because they are no longer listed, or have no readable image."""
-    packshots = [item for item in listed if item.entry.kind == PACKSHOT]
-    if not new or all(item.picture.problem for item in packshots):
-        raise UserError("the catalog has no readable image: check its paths, and the problems listed above")
-    had, has = ({entry.product for entry in entries} for entries in (old, new))
-    wanted, left_out = {item.entry.product for item in packshots}, len(packshots) - sum(e.kind == PACKSHOT for e in new)
-    for lost, total, what in (
-        (len(had - has), len(had), "remove {} of {} products"),
-        (len((had | wanted) - has), len(had | wanted), "lose {} of {} products, counting those with no readable image"),
-        (left_out, len(packshots), "leave out {} of {} images, which cannot be read"),
-    ):
-        if lost > total / 5 and not allowed:
-            raise UserError(
-                f"this export would {what.format(lost, total)}: over a fifth. If that is meant, pass --allow-removal"
-            )
+def set_aside_damaged(db: sqlite3.Connection) -> bool:
+    """So that their images are embedded again. Returns whether there are any."""
+    rows = db.execute("SELECT id, CAST(vector AS BLOB) FROM vectors")
+    damaged = [(i,) for i, blob in rows if not are_sound(np.frombuffer(blob, "<f4", len(blob) // 4)[None])[0]]
+    with transaction(db):
+        db.executemany("UPDATE vectors SET model = 'damaged ' || id WHERE id = ?", damaged)
+    return bool(damaged)
 
 
 def vector_ids(db: sqlite3.Connection, mark: str) -> dict[str, int]:

@@ -149,3 +149,13 @@ def test_labelled_crops_can_be_a_yolo_folder(data):
     assert [(c.product, c.box, f"/{s}/" in c.path) for s in ("train", "val") for c in crops[s]] == [
         ("p3", (0, 0, 32, 16), True)
     ] * 2
+
+
+def test_a_label_studio_polygon_gives_the_box_around_it(tmp_path):
+    Image.new("RGB", (200, 100)).save(tmp_path / "a.png")
+    polygon = {"value": {"points": [[10, 20], [50, 10], [30, 80]], "polygonlabels": ["milk"]}}
+    (tmp_path / "tasks.json").write_text(
+        json.dumps([{"data": {"image": "a.png"}, "annotations": [{"result": [polygon]}]}])
+    )
+    ((picture, *_),) = read_boxes(tmp_path / "tasks.json")
+    assert picture.product == "milk" and picture.box == pytest.approx((20, 10, 100, 80))

@@ -11,7 +11,7 @@ from kit import pattern, write_csv
 
 from cat2real import Recognizer
 from cat2real.data.catalogs import read_catalog
-from cat2real.data.downloads import fetching
+from cat2real.data.downloads import fetching, read_record
 from cat2real.data.tables.reading import Reading
 
 
@@ -113,3 +113,14 @@ def test_which_addresses_are_public():
     disguised = "::ffff:10.0.0.1 ::10.0.0.1 64:ff9b::a00:1 2002:a00:1::"
     assert not any(map(fetching.is_public, f"{private} {disguised}".split()))
     assert all(map(fetching.is_public, ["93.184.216.34", "2606:2800:220:1::1", "::ffff:93.184.216.34"]))
+
+
+@pytest.mark.parametrize(
+    "record", ["", "[]", '{"size": 3, "conditions": 1, "checked": 0}', '{"size": 9, "conditions": {}}']
+)
+def test_a_damaged_copy_or_record_is_not_trusted(tmp_path, record):
+    (tmp_path / "copy").write_bytes(b"abc")
+    (tmp_path / "copy.json").write_text('{"size": 3, "conditions": {"If-None-Match": "a"}, "checked": 1}')
+    assert read_record(tmp_path / "copy")["conditions"] == {"If-None-Match": "a"}
+    (tmp_path / "copy.json").write_text(record)
+    assert read_record(tmp_path / "copy") == {}

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import openpyxl
 import pytest
-from kit import call, pattern, read_csv, stage1_flags, write_workbook
+from kit import call, pattern, read_csv, stage1_flags, write_csv, write_workbook
 
 from cat2real import Recognizer, UserError
 from cat2real.data.catalogs import read_catalog, split_images
@@ -154,3 +154,27 @@ def test_bad_workbooks_are_refused(tmp_path, fault, message):
         book.save(path)
     with pytest.raises(UserError, match=message):
         read_catalog(tmp_path)
+
+
+@pytest.mark.parametrize("sku", [[], ["Variant SKU"]])
+def test_shopifys_list_of_barcodes_gives_its_first(tmp_path, sku):
+    rows = [["milk", "a.jpg", "'7310865004703"], ["pen", "b.jpg", "ean:4006381333931; upc:036000291452"]]
+    write_csv(tmp_path / "catalog.csv", [["Handle", "Image Src", "Variant Barcodes", *sku], *rows])
+    assert read_catalog(tmp_path).ids == ["7310865004703", "4006381333931"]
+
+
+def test_googles_id_wins_over_an_atom_entrys_own(tmp_path):
+    spaces = 'xmlns="http://www.w3.org/2005/Atom" xmlns:g="http://base.google.com/ns/1.0"'
+    entry = "<entry><id>tag:shop,1</id><g:id>A1</g:id><title>Milk</title><g:image_link>a.jpg</g:image_link></entry>"
+    (tmp_path / "catalog.xml").write_text(f"<feed {spaces}>{entry}</feed>")
+    assert read_catalog(tmp_path).names == {"A1": "Milk"}
+
+
+def test_a_hidden_worksheet_is_not_read(tmp_path):
+    book = openpyxl.load_workbook(
+        write_workbook(tmp_path / "catalog.xlsx", [["product_id", "image"], ["new", "a.jpg"]])
+    )
+    hidden = book.copy_worksheet(book.active)
+    hidden["A2"], hidden.sheet_state = "old", "hidden"
+    book.save(tmp_path / "catalog.xlsx")
+    assert read_catalog(tmp_path).ids == ["new"]

@@ -57,10 +57,17 @@ def label_studio_marks(content: Any) -> Iterator[Mark]:
         else:  # the JSON-MIN export
             shapes = [shape for value in task.values() if isinstance(value, list) for shape in value]
         for shape in shapes:
-            if isinstance(shape, dict) and shape.keys() >= {"x", "y", "width", "height"}:
-                frame = frame_of(shape.get("original_width"), shape.get("original_height"))
-                label = (shape.get("rectanglelabels") or shape.get("labels") or [""])[0]
-                yield Mark(photo, around_rectangle(shape, frame or (1, 1)), str(label), frame, in_fractions=True)
+            if not (isinstance(shape, dict) and ("points" in shape or shape.keys() >= {"x", "y", "width", "height"})):
+                continue
+            frame = frame_of(shape.get("original_width"), shape.get("original_height"))
+            label = (shape.get("rectanglelabels") or shape.get("polygonlabels") or shape.get("labels") or [""])[0]
+            box = around_polygon(shape["points"]) if "points" in shape else around_rectangle(shape, frame or (1, 1))
+            yield Mark(photo, box, str(label), frame, in_fractions=True)
+
+
+def around_polygon(points: Sequence[Sequence[float]]) -> Box:
+    xs, ys = zip(*points, strict=True)
+    return min(xs) / 100, min(ys) / 100, max(xs) / 100, max(ys) / 100
 
 
 def around_rectangle(shape: dict[str, Any], frame: tuple[float, float]) -> Box:
@@ -69,7 +76,7 @@ def around_rectangle(shape: dict[str, Any], frame: tuple[float, float]) -> Box:
     corners = [(0, 0), (width, 0), (0, height), (width, height)]
     xs = [shape["x"] + (x * math.cos(angle) - y * math.sin(angle)) / frame[0] for x, y in corners]
     ys = [shape["y"] + (x * math.sin(angle) + y * math.cos(angle)) / frame[1] for x, y in corners]
-    return to_corners([min(xs) / 100, min(ys) / 100, max(xs) / 100, max(ys) / 100], "corners")
+    return around_polygon(list(zip(xs, ys, strict=True)))
 
 
 def voc_marks(files: Sequence[Path]) -> list[Mark]:

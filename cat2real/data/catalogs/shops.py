@@ -16,9 +16,10 @@ SIGNS = {
     WOOCOMMERCE: [{"type", "sku", "images"}],
     GOOGLE: [{"id", "imagelink"}],
 }
+BARCODES = "variantbarcodes", "variantbarcode", "barcodes", "barcode"
 COLUMNS: dict[str, dict[str, tuple[str, ...]]] = {
     SHOPIFY: {
-        "product_id": ("variantsku", "sku", "variantbarcode", "barcode", "handle", "urlhandle"),
+        "product_id": ("variantsku", "sku", *BARCODES, "handle", "urlhandle"),
         "image": ("imagesrc", "productimageurl"),
         "name": ("title",),
         "category": ("type", "productcategory"),
@@ -59,6 +60,11 @@ def shop_rows(table: Table) -> Iterator[Row]:
     return {SHOPIFY: export.shopify, WOOCOMMERCE: export.woocommerce, GOOGLE: table.rows}[shop]()
 
 
+def first_barcode(cell: str) -> str:
+    """Of a cell such as `'7310865004703`, or `ean:4006381333931; upc:036000291452`."""
+    return cell.partition(";")[0].rpartition(":")[2].strip().removeprefix("'")
+
+
 class ShopRows:
     def __init__(self, table: Table, ids_were_chosen: bool) -> None:
         self.table, self.ids_were_chosen = table, ids_were_chosen
@@ -70,7 +76,9 @@ class ShopRows:
 
     def variant(self, row: Row, parent: Row, spare_id: str, **values: str) -> Row:
         """What the variant leaves empty is as its parent has it. Shops put an apostrophe before some ids."""
-        product = row.values["product_id"].removeprefix("'") or ("" if self.ids_were_chosen else spare_id)
+        is_barcode = plain(self.table.header[self.table.names.index("product_id")]) in BARCODES
+        written = first_barcode(row.values["product_id"]) if is_barcode else row.values["product_id"].removeprefix("'")
+        product = written or ("" if self.ids_were_chosen else spare_id)
         merged = {name: value or parent.values[name] for name, value in row.values.items()} | values
         cells = [own or inherited for own, inherited in zip(row.cells, parent.cells, strict=True)]
         return Row(row.line, merged | {"product_id": clean_id(product, self.table.path, row.line)}, cells)
@@ -94,7 +102,7 @@ class ShopRows:
             options = [self.cell(row, f"option{i}value") for i in (1, 2, 3)]
             options = [option for option in options if option not in ("", "Default Title")]
             name = " ".join([first.values.get("name", ""), *options]).strip()
-            barcode = self.cell(row, "variantbarcode", "barcode").removeprefix("'")
+            barcode = first_barcode(self.cell(row, *BARCODES))
             spare_id = barcode or ("/".join([handle, *options]) if len(variants) > 1 else handle)
             # The gallery may show any of several variants, so one that has its own image keeps to that.
             own = [own_image[row.line]] if own_image[row.line] else []

@@ -6,7 +6,7 @@ import os
 import re
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -44,7 +44,8 @@ def with_local_copies(pictures: list[Picture], allowed: Sequence[str] | None, re
     failed = {url: result for url, result in results.items() if result not in ("downloaded", "unchanged")}
     downloaded, unchanged = kinds.count("downloaded"), kinds.count("unchanged")
     note(f"image URLs: {downloaded} downloaded, {unchanged} unchanged, {len(failed)} failed")
-    for url in [url for url in failed if local_copy(url).exists()]:
+    is_broken = refresh and len(failed) > max(2, len(urls) / 5)  # the index must not take that for a quiet night
+    for url in [url for url in failed if local_copy(url).exists() and not is_broken]:
         note(f"{url}: {failed.pop(url)}; its earlier copy is used")
     return [
         picture._replace(
@@ -59,9 +60,7 @@ def with_local_copies(pictures: list[Picture], allowed: Sequence[str] | None, re
 def update_copy(fetcher: Any, url: str, refresh: bool) -> str:
     """ "downloaded", "unchanged", or what went wrong. An error page never takes the place of an image."""
     path = local_copy(url)
-    record, known = path.with_suffix(".json"), dict[str, Any]()
-    with suppress(OSError, ValueError):
-        known = json.loads(record.read_text()) if path.exists() else {}
+    record, known = path.with_suffix(".json"), read_record(path)
     if not refresh and time.time() - known.get("checked", 0) < FRESH_FOR:
         return "unchanged"
     try:
@@ -72,8 +71,27 @@ def update_copy(fetcher: Any, url: str, refresh: bool) -> str:
         return str(error)
     if content is not None:
         replace(path, content)
-    replace(record, json.dumps({"url": url, "conditions": conditions, "checked": time.time()}).encode())
+    replace(
+        record, json.dumps(dict(url=url, conditions=conditions, checked=time.time(), size=path.stat().st_size)).encode()
+    )
     return "unchanged" if content is None else "downloaded"
+
+
+def read_record(copy: Path) -> dict[str, Any]:
+    """What is known of a copy. Nothing, if the copy or its record is damaged: it is then fetched anew."""
+    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+        known = json.loads(copy.with_suffix(".json").read_bytes())
+        if known["size"] == copy.stat().st_size and all(value.isascii() for value in known["conditions"].values()):
+            return {"conditions": known["conditions"], "checked": float(known["checked"])}
+    return {}
+
+
+def forget_copies(paths: Iterable[str]) -> None:
+    """Delete those of these files that are our downloads. Signed URLs would fill the folder with new ones."""
+    for path in map(Path, paths):
+        if path.parent.parent == cache_folder() / "downloads":
+            path.unlink(missing_ok=True)
+            path.with_suffix(".json").unlink(missing_ok=True)
 
 
 def replace(path: Path, content: bytes) -> None:

@@ -15,6 +15,7 @@ from cat2real.data.tables.workbooks import WORKBOOKS, worksheets
 from cat2real.errors import UserError
 
 DELIMITERS = ",;\t"
+GOOGLE = "base.google.com/ns/"  # its g:id and g:title win over an entry's own
 MAX_LINE = 10_000_000  # characters
 csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
 
@@ -61,12 +62,15 @@ def checked_rows(path: Path, text: str, delimiter: str) -> Iterator[list[str]]:
             taken.append(line[0])
             yield line[0]
 
-    number = 1
+    number, width = 1, 0
     try:
         for cells in csv.reader(lines(), delimiter=delimiter, skipinitialspace=True, strict=True):
             if len(taken) > 1 and swallows_rows(taken, cells, delimiter):
                 raise csv.Error(f"it joins {len(taken)} lines that look like rows")
+            if len(cells) < width and any(cells) and not taken[-1].endswith(("\n", "\r")):
+                raise UserError(f"{path} ends within row {number}, so it has been cut off: export it again")
             yield [cell.strip() for cell in cells]
+            width = len(cells) if number > 1 else 0  # of a row of data: some writers leave out empty last cells
             taken.clear()
             number += 1
     except csv.Error as error:
@@ -92,8 +96,10 @@ def feed_rows(path: Path) -> list[list[str]]:
         for _, element in ElementTree.iterparse(path):
             if element.tag.rpartition("}")[2] in ("item", "entry"):
                 item: dict[str, list[str]] = {}
+                googles = {child.tag.rpartition("}")[2] for child in element if GOOGLE in child.tag}
                 for child in element:
-                    item.setdefault(child.tag.rpartition("}")[2], []).append((child.text or "").strip())
+                    if (name := child.tag.rpartition("}")[2]) not in googles or GOOGLE in child.tag:
+                        item.setdefault(name, []).append((child.text or "").strip())
                 items.append(item)
                 element.clear()
     except ElementTree.ParseError as error:

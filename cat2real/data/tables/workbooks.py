@@ -14,14 +14,15 @@ MAX_UNPACKED, MAX_RATIO, MAX_CELLS = 1_000_000_000, 200, 30_000_000
 
 
 def worksheets(path: Path) -> list[Callable[[], Iterator[list[str]]]]:
-    """For each worksheet that has cells, a function that gives its rows."""
-    from python_calamine import CalamineWorkbook, PasswordError
+    """For each visible worksheet that has cells, a function that gives its rows."""
+    from python_calamine import CalamineWorkbook, PasswordError, SheetVisibleEnum
 
     try:
         if zipfile.is_zipfile(path):
             check_unpacked_size(path)
         workbook = CalamineWorkbook.from_path(path)
-        sheets = [workbook.get_sheet_by_name(name, load_merged_cells=False) for name in workbook.sheet_names]
+        visible = [sheet.name for sheet in workbook.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible]
+        sheets = [workbook.get_sheet_by_name(name, load_merged_cells=False) for name in visible]
     except UserError:
         raise
     except PasswordError:

@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from sklearn.linear_model import LogisticRegression
 
 from cat2real import Recognizer
 from cat2real.commands.console import Parser, run_command, table
 from cat2real.data.annotations import read_boxes
 from cat2real.data.pictures import Picture
 from cat2real.model.context import place_of, rows_by_photo
-from cat2real.model.open_set import Weights, chances, fit_weights
+from cat2real.model.open_set import Weights, chances
 from cat2real.recognition.decisions import LOOK_AT, evidence_of
 
 
@@ -60,7 +61,13 @@ def fitted(some: list[Trial]) -> Weights:
     counts = [100 / np.where(t.is_unlisted, t.is_unlisted.sum(), np.sum(~t.is_unlisted)) for t in some]
     columns = zip(*((t.seen, t.is_right, t.is_unlisted) for t in some), strict=True)
     seen, is_right, is_unlisted = map(np.concatenate, columns)
-    return fit_weights(seen, is_right, is_unlisted, np.concatenate(counts), trust=0)
+    count = np.concatenate(counts)
+
+    def regression(rows: np.ndarray) -> list[float]:
+        model = LogisticRegression(C=1e6, fit_intercept=False, tol=1e-8, max_iter=1000)
+        return model.fit(seen[rows], ~is_right[rows], sample_weight=count[rows]).coef_[0].tolist()
+
+    return Weights(regression(~is_unlisted), regression(is_right | is_unlisted))
 
 
 def main() -> None:

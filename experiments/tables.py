@@ -73,7 +73,7 @@ TABLES = {
     "table2": [
         Row("All products", "norway", three(PAPER)),
         Row("unseen.txt excluded", "norway", three(f"{PAPER} {UNSEEN}")),
-        Row("A quarter of the products", "norway+quarter", three(PAPER), test="norway"),
+        *(Row("Fewer products", f"norway+{part}", three(PAPER), test="norway") for part in ("half", "quarter")),
     ],
     "table3": [Row(name, "norway", stages, seeds=3) for name, stages in ABLATIONS.items()],
     "best": [

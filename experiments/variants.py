@@ -1,7 +1,7 @@
 """A data set's tables, changed for an experiment. A name such as grocery+unlabelled+missing lists the changes.
 
 distractors  their packshots join the catalog
-quarter      a quarter of the products, drawn at random
+half         half of the products, drawn at random; and quarter, half of those
 catalog      no crop is trained on, nor chooses the weights
 twenty       the same, but for twenty training crops
 unlabelled   the same as catalog, and the training photos lie in the folder unlabelled/
@@ -42,9 +42,9 @@ def data_folder(name: str, roots: dict[str, Path], work: Path) -> Path:
     for change in changes:
         if change == "distractors":
             catalog += rows_of(roots[change], "catalog.csv")
-        elif change == "quarter":
+        elif change in ("half", "quarter"):
             products = rng.permutation(sorted({row["product_id"] for row in catalog}))
-            kept = set(products[: len(products) // 4])
+            kept = set(products[: len(products) // (2 if change == "half" else 4)])
             catalog, queries = ([row for row in rows if row["product_id"] in kept] for rows in (catalog, queries))
         elif change in ("catalog", "twenty", "unlabelled"):
             queries = [train[i] for i in rng.permutation(len(train))[: 20 * (change == "twenty")]] + test

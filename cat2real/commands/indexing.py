@@ -70,7 +70,7 @@ def calibrate_if_due(flags: Flags, export: CatalogExport, now: Metadata, last: M
     products = now["products"]
     if (
         (current := metadata_of(flags.index).get("calibration"))
-        and current["weights"]
+        and current["lowest"] is not None
         and not is_outgrown(current, now)
     ):
         return

@@ -67,7 +67,8 @@ class Setup:
         with quietly():  # the commands that follow say what there is to say
             self.catalog = read_catalog(flags.data, reading)
             crops = load_crops(flags.data, self.catalog.ids, reading)
-        self.has_training_crops = bool(crops["train"])
+        # Labelled photos in the index would take crops from the look-alikes that have none.
+        self.adds_photos = {crop.product for crop in crops["train"]} >= set(self.catalog.ids)
         crops = with_reviewed(crops, flags.data, self.catalog.number)
         labelled = inspect([crop for crop in crops["train"] if crop.product in self.catalog.number], pixels=False)
         self.labels = {fingerprint([], [crop.digest, crop.box, crop.product]) for crop in labelled}
@@ -206,7 +207,7 @@ class Setup:
         model = ["--ckpt", self.out / name] if name else ["--backbone", self.backbone, *size]
         speed = self.handed_on("device", "workers", "arithmetic", "cache_gb")
         allowed = [f"--allow-{what}" for what in ("removal", "changes") if getattr(self.flags, f"allow_{what}")]
-        photos = ["--photos", PROTOTYPE_PHOTOS if self.has_training_crops else 0]
+        photos = ["--photos", PROTOTYPE_PHOTOS if self.adds_photos else 0]
         self.recognize("index", "--index", self.index, *model, "--rebuild", *photos, *allowed, *speed)
         for earlier in set(self.state.get("models", [])) - {name}:
             (self.out / earlier).unlink(missing_ok=True)

@@ -17,7 +17,6 @@ from cat2real.model.context import Place, rows_by_photo
 
 USUAL_SHARE, PRIOR_BOXES = 0.3, 20  # of unlisted packs; and as how many boxes that assumption counts in a photo
 USUAL_UNLIKENESS = 0.25  # for a crop that is alone
-TRUST = 10  # in the usual weights, against labelled crops: about as so many of those
 
 
 class Weights(NamedTuple):
@@ -85,29 +84,3 @@ def chances(
         shares[rows] = share
     odds = odds_of_unlisted(slice(None), shares)
     return Chances(1 / (1 + mistaken + odds), odds / (1 + mistaken + odds), shares)
-
-
-def fit_weights(
-    seen: np.ndarray, is_right: np.ndarray, is_unlisted: np.ndarray, counts: np.ndarray, trust: float = TRUST
-) -> Weights:
-    """From labelled crops, each of which `counts` so many times. The listed and the unlisted ones must count alike."""
-    mistaken, unlisted = ~is_unlisted, is_right | is_unlisted
-    return Weights(
-        regression(seen[mistaken], ~is_right[mistaken], counts[mistaken], USUAL.mistaken, trust),
-        regression(seen[unlisted], ~is_right[unlisted], counts[unlisted], USUAL.unlisted, trust),
-    )
-
-
-def regression(
-    seen: np.ndarray, truth: np.ndarray, counts: np.ndarray, start: Sequence[float], trust: float
-) -> list[float]:
-    """Logistic regression by Newton's method. The log odds are drawn towards those that the `start` weights give."""
-    spread = seen.T @ seen / len(seen)
-    penalty = trust / 100 * spread + 1e-3 * np.eye(len(start))
-    weights = np.array(start, float)
-    for _ in range(100):
-        chance = 1 / (1 + np.exp(-(seen @ weights).clip(-30, 30)))
-        gradient = seen.T @ (counts * (chance - truth)) + penalty @ (weights - start)
-        step = np.linalg.solve((seen.T * counts * chance * (1 - chance)) @ seen + penalty, gradient)
-        weights -= step / max(1, np.abs(seen @ step).mean())  # a long step can overshoot
-    return weights.tolist()

@@ -13,9 +13,7 @@ from cat2real.data.tables.reading import Reading
 from cat2real.errors import UserError
 from cat2real.feedback import note
 from cat2real.model.context import place_of
-from cat2real.model.open_set import fit_weights
-from cat2real.recognition.decisions import LOOK_AT, evidence_of, lead
-from cat2real.recognition.gallery import Match
+from cat2real.recognition.decisions import LOOK_AT, lead
 from cat2real.recognition.index_file import (
     PROTOTYPE_PHOTO,
     REVIEWED,
@@ -25,7 +23,7 @@ from cat2real.recognition.index_file import (
     write_metadata,
 )
 from cat2real.recognition.recognizer import Recognizer
-from cat2real.recognition.rule import MISSING_SHARE, SHARES, Case, Rule, fewest_crops, fit_rule, weights_of
+from cat2real.recognition.rule import MISSING_SHARE, SHARES, Case, Rule, fewest_crops, fit_rule
 
 
 class Calibrated(NamedTuple):
@@ -52,7 +50,7 @@ def calibrate(
             f"these {len(crops)} crops cannot support a precision of {precision}, which needs at least "
             f"{fewest_crops(precision)}: label more crops, or lower --precision"
         )
-    (present, hidden, strangers), seen = cases(recognizer, crops)
+    present, hidden, strangers = cases(recognizer, crops)
     labelled = len(strangers) / (len(present) + len(strangers))
     estimated = min(0.95, max(MISSING_SHARE, labelled, recognizer.model.record.get("unlisted_share", 0)))
     share = estimated if asked_share is None else asked_share
@@ -63,17 +61,11 @@ def calibrate(
             return fit_rule(present, hidden, strangers, precision, share)[0]
         return None
 
-    is_right, is_unlisted = (
-        np.array([c.is_right for c in present + hidden + strangers]),
-        np.arange(len(seen)) >= len(present),
-    )
-    counts = 2 * weights_of(len(present), len(hidden), len(strangers), 0.5)
     right_scores = [case.score for case in present if case.is_right]
     calibration = dict(
         rule=rule[:3],
         floor=rule[3:],
         stricter=[(larger, stricter(larger)) for larger in SHARES if larger > share],
-        weights=fit_weights(seen, is_right, is_unlisted, counts),
         lowest=min(right_scores) - float(np.std(right_scores)),
         precision=precision,
         missing_share=share,
@@ -108,28 +100,19 @@ def indexed_pictures(recognizer: Recognizer, products: set[str], reviewed: bool 
     return pictures + inspect(again)
 
 
-def cases(recognizer: Recognizer, crops: list[Picture]) -> tuple[list[list[Case]], np.ndarray]:
-    """The crops of indexed products; the same with their true product hidden; and the crops of other products.
-
-    With them comes the evidence for each, in the same order.
-    """
+def cases(recognizer: Recognizer, crops: list[Picture]) -> tuple[list[Case], list[Case], list[Case]]:
+    """The crops of indexed products; the same with their true product hidden; and the crops of other products."""
     gallery, groups = recognizer.gallery, dict[str, int]()
+    present, hidden, strangers = list[Case](), list[Case](), list[Case]()
     vectors, errors = recognizer.embedder.embed(crops, "calibrating")
-    queries, places = gallery.queries(vectors), list(map(place_of, crops))
-    found = recognizer.matches(queries, LOOK_AT, None, places, reviewed=False)
-    others = [[m for m in own if m.product_id != crop.product] for crop, own in zip(crops, found, strict=True)]
-    usable = [i for i in range(len(crops)) if i not in errors]
-    listed = [i for i in usable if crops[i].product in gallery.names]
-    unlisted = [i for i in usable if crops[i].product not in gallery.names]
-
-    def case(crop: Picture, own: list[Match]) -> Case:
-        is_right = any(m.product_id == crop.product and gallery.are_twins(own[0], m) for m in own)
+    found = recognizer.matches(gallery.queries(vectors), LOOK_AT, None, list(map(place_of, crops)), reviewed=False)
+    for i, (crop, matches) in enumerate(zip(crops, found, strict=True)):
         group = groups.setdefault(crop.product or crop.path, len(groups))
-        return Case(own[0].score, lead(gallery, own[0], own), is_right, group)
-
-    kinds, seen = [], []
-    for rows, matches in ((listed, found), ([i for i in listed if others[i]], others), (unlisted, found)):
-        kinds.append([case(crops[i], matches[i]) for i in rows])
-        shown = [own or first for own, first in zip(matches, found, strict=True)]
-        seen.append(evidence_of(gallery, shown, queries, places)[rows])
-    return kinds, np.vstack(seen)
+        others = [match for match in matches if match.product_id != crop.product]
+        for kind, own in (
+            ((present, matches), (hidden, others)) if crop.product in gallery.names else [(strangers, matches)]
+        ):
+            if own and i not in errors:
+                is_right = any(m.product_id == crop.product and gallery.are_twins(own[0], m) for m in own)
+                kind.append(Case(own[0].score, lead(gallery, own[0], own), is_right, group))
+    return present, hidden, strangers

@@ -96,7 +96,7 @@ def read_metadata(db: sqlite3.Connection) -> Metadata:
     if calibration := stored.get("calibration"):
         # One that was made under `store_look` is of other scores. A look of -1 makes it outgrown.
         look = -1 if calibration.get("store_look") else 0
-        calibration = dict(floor=[], data=None, look=look, stricter=[], weights=None) | calibration
+        calibration = dict(floor=[], data=None, look=look, stricter=[], lowest=None) | calibration
         share = calibration["missing_share"]
         calibration.setdefault("asked_share", None if share == 0.2 else share)  # that was the default
     # An index that names no arithmetic keeps its exact scores. One that does not say whether its model is corrected

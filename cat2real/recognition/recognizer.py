@@ -20,7 +20,7 @@ from cat2real.model.context import FEW, Place, rerank, rows_by_photo
 from cat2real.model.devices import choose_device
 from cat2real.model.embedding import Embedded
 from cat2real.model.encoder import Encoder
-from cat2real.model.open_set import USUAL, USUAL_SHARE, Chances, Weights, chances
+from cat2real.model.open_set import USUAL_SHARE, Chances, chances
 from cat2real.model.search import Ranking
 from cat2real.recognition.decisions import (
     LOOK_AT,
@@ -98,7 +98,7 @@ class Recognizer:
         self.gallery = Gallery(entries, vectors, self.metadata, self.device)
         self.standing = standing(entries, self.metadata)
         self.promise: Promise | None = None
-        self.weights, self.warning = USUAL, "this index is not calibrated, so no answer is ok: label some crops"
+        self.warning = "this index is not calibrated, so no answer is ok: label some crops"
         if not (calibration := self.metadata["calibration"]):
             return
         if is_outgrown(calibration, self.standing):
@@ -107,7 +107,6 @@ class Recognizer:
         stricter = [(share, rule and Rule(*rule)) for share, rule in calibration["stricter"]]
         rule = Rule(*calibration["rule"], *calibration["floor"])
         self.promise, self.warning = Promise(rule, calibration["missing_share"], stricter), ""
-        self.weights = Weights(*calibration["weights"] or USUAL)
 
     def reopened(self) -> "Recognizer":
         """A new one that sees the last sync. The model is loaded again only if it or its arithmetic has changed."""
@@ -170,13 +169,14 @@ class Recognizer:
     def judge(self, queries: Tensor, found: list[list[Match]], places: Sequence[Place]) -> Chances:
         seen = evidence_of(self.gallery, found, queries, places)
         usual = self.promise.share if self.promise else self.model.record.get("unlisted_share", USUAL_SHARE)
-        judged = chances(seen, [rows for rows, _ in rows_by_photo(places)], self.weights, usual)
+        judged = chances(seen, [rows for rows, _ in rows_by_photo(places)], usual_share=usual)
         calibration, scores = self.metadata["calibration"], np.array([own[0].score for own in found])
         if self.gallery.can_judge and not self.promise:
             return judged
-        if self.gallery.can_judge and calibration["weights"]:  # far below every labelled crop's, a score is no match
+        if self.gallery.can_judge and calibration["lowest"] is not None:
+            # A score far below that of every rightly named validation crop is no match.
             return judged._replace(right=judged.right * (scores >= calibration["lowest"]))
-        # An index that has no scenes yet, or whose calibration has no weights yet, rejects by its rule alone.
+        # An index that has no scenes yet, or whose calibration has no lowest score yet, rejects by its rule alone.
         right = [not self.promise or self.vouches(own[0].score, lead(self.gallery, own[0], own), 0) for own in found]
         return judged._replace(right=np.array(right, float))
 

@@ -4,9 +4,8 @@ import math
 
 import numpy as np
 import pytest
-from sklearn.linear_model import LogisticRegression
 
-from cat2real.model.open_set import USUAL, Weights, chances, evidence, fit_weights, regression
+from cat2real.model.open_set import Weights, chances, evidence
 
 
 def test_the_evidence_by_hand():
@@ -43,16 +42,3 @@ def test_a_better_score_or_a_wider_gap_never_counts_against(seed):
 
     assert (right(scores * 1.1, gaps * 1.1) >= right(scores, gaps) - 1e-9).all()
     assert (right(scores, gaps + 0.05) >= right(scores, gaps)).all()
-
-
-def test_with_no_trust_the_regression_is_the_usual_one():
-    rng = np.random.default_rng(0)
-    seen, counts = np.hstack([rng.normal(size=(500, 2)), np.ones((500, 1))]), rng.uniform(0.5, 2, 500)
-    truth = seen @ [2, -1, 0.5] + rng.logistic(size=500) > 0
-    expected = LogisticRegression(C=1e9, fit_intercept=False, tol=1e-8).fit(seen, truth, sample_weight=counts).coef_[0]
-    assert regression(seen, truth, counts, [-3, 0, 9], trust=0) == pytest.approx(expected, abs=1e-3)
-
-
-def test_labels_that_count_for_nothing_leave_the_usual_weights():
-    seen, is_unlisted = np.random.default_rng(0).normal(size=(40, 5)), np.arange(40) < 20
-    np.testing.assert_allclose(fit_weights(seen, ~is_unlisted, is_unlisted, np.zeros(40)), USUAL)

@@ -31,7 +31,7 @@ def main() -> None:
     parser = Parser(__doc__)
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--ckpt", type=Path, required=True, help="trained on all products")
-    parser.add_argument("--without", type=Path, required=True, help="trained without those of unseen.txt")
+    parser.add_argument("--without", type=Path, help="trained without those of unseen.txt, for a third row")
     parser.add_argument("--cache-gb", default="16")
     args = parser.parse_args()
     root, cache = args.data.resolve(), ["--cache-gb", args.cache_gb]
@@ -56,7 +56,7 @@ def main() -> None:
     for name, model, absent in (
         ("whole catalog", tuned, []),
         ("unseen.txt absent", tuned, unseen),
-        ("unseen.txt absent, and never trained on", ["--ckpt", str(args.without)], unseen),
+        *[("unseen.txt absent, and never trained on", ["--ckpt", str(args.without)], unseen)] * bool(args.without),
     ):
         status, answers = predict(model, [row for row in catalog if row["product_id"] not in absent], queries)
         is_ok, indexed = status == "ok", ~np.isin(truth, absent)

@@ -33,7 +33,7 @@ PULL = 0.3  # of a packshot towards the crops that it has won
 KEPT = 0.7  # of each product's crops, the surest
 FLOOR = 0.6  # times the median confidence: a product with only stray crops keeps none
 CANDIDATES = 2000  # products; of a larger catalog, those that are most often among a crop's first three
-DOUBTFUL, UNLISTED = 0.2, 0.4  # chances of being unlisted, from which a crop gets no label, and is a negative
+DOUBTFUL, UNLISTED = 0.2, 0.6  # chances of being unlisted, from which a crop gets no label, and is a negative
 GOOD_SCORE = 0.6  # a frozen model gives at least so much to the best twentieth of a store's crops
 ENOUGH = 2  # labelled crops, with which a product takes no pseudo-labels
 SCENE_PRODUCTS = 256
@@ -64,6 +64,8 @@ def sort_out(
     # A product that has labels gains little from more, and what is taken for it is often its unlisted sibling.
     counts = Counter(crop.product for crop in labelled)
     ids = [catalog.ids[label] if label >= 0 and counts[catalog.ids[label]] < ENOUGH else "" for label in labels]
+    if sum(map(bool, ids)) < len(labelled):  # beside so many true labels, their mistakes cost more than they teach
+        ids = [""] * len(ids)
     found = [crop._replace(product=product) for crop, product in zip(unlabelled, ids, strict=False)]
     negatives = [crops[i]._replace(product=catalog.ids[nearest[i]]) for i in np.flatnonzero(unlisted > UNLISTED)]
     named = [crop.product for crop in found if crop.product]

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import cosine_similarity
 
 from cat2real.data.pictures import Picture
-from cat2real.model.correction import fit_store_look, prototypes_of
+from cat2real.model.correction import deviations, fit_store_look, prototypes_of
 from cat2real.model.encoder import AsItIs
 from cat2real.model.search import search
 from cat2real.recognition.index_file import (
@@ -61,7 +61,10 @@ class Gallery:
         self.for_judging: torch.nn.Module | None = None  # if the searched vectors are not corrected
         if shown := showing_the_store(entries, metadata):
             own = nearest_packshots(every[shown], owner[shown], every[:start], owner[:start])
-            self.for_judging = fit_store_look(every[shown] - own, every[:start], len(self.names))
+            ways, is_photo = every[shown] - own, kinds[shown] != SCENE
+            if is_photo.any():  # were each product's own way shrunk too, it would take its look-alikes' crops
+                ways[is_photo] = ways[is_photo].mean(dim=0) + deviations(ways[is_photo], owner[shown][is_photo])
+            self.for_judging = fit_store_look(ways, every[:start], len(self.names))
         if self.for_judging and searches_without_look(entries, metadata):
             self.finish, self.for_judging = self.for_judging, None
             for part in every.split(4096):  # in place, since the packshots can be gigabytes

@@ -21,6 +21,8 @@ from cat2real.data.pictures import Picture
 from cat2real.model import correction
 from cat2real.model.checkpoints import load_checkpoint
 from cat2real.model.encoder import Encoder
+from cat2real.recognition.gallery import Gallery
+from cat2real.recognition.index_file import LABELLED, PACKSHOT, SCENE, Entry
 from cat2real.recognition.prototypes import among_packshots
 from cat2real.training.losses import softmax_losses, with_all_negatives, with_unlisted
 
@@ -192,6 +194,17 @@ def test_the_stores_look_is_removed_and_what_varies_in_it_is_shrunk():
     torch.testing.assert_close(fix(packshots + 2 * look, catalog=False), fix(packshots, catalog=True))
     # The light's variance is 2, and the mean one 2/7. So it is shrunk by the root of (2 + 3/7) / (3/7).
     assert (light @ fix.whitening).norm() / (packshots[0] @ fix.whitening).norm() == pytest.approx((3 / 17) ** 0.5)
+
+
+def test_a_products_own_photos_do_not_shrink_what_sets_it_apart():
+    rows = [(f"p{p}", PACKSHOT) for p in range(12)] + [("p0", LABELLED)] * 2 + [("p1", LABELLED)] * 2 + [("p2", SCENE)]
+    axes, look = torch.eye(16), 3 * torch.eye(16)[15]
+    photos = [axes[p] + look + axes[12 + p] + light * axes[14] for p in (0, 1) for light in (-1, 1)]
+    vectors = torch.stack([*axes[:12], *photos, axes[2] + look + (axes[12] + axes[13]) / 2]).numpy()
+    entries = [Entry(product, "", "", "", kind, "", "") for product, kind in rows]
+    whitening = Gallery(entries, vectors, dict(root="", corrected=False, frozen=True), "cpu").finish.whitening
+    plain, own, light = ((way @ whitening).norm() for way in (axes[0] - axes[1], axes[12] - axes[13], axes[14]))
+    assert own == pytest.approx(plain, rel=1e-4) and light < plain / 3
 
 
 def test_every_labelled_photo_gets_its_answer_and_other_products_lose_nothing(models, tmp_path):

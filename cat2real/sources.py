@@ -24,8 +24,8 @@ PIXELS_TO_VECTORS = (
     "model/netvlad.py",
     "model/pruning.py",
 )
-TRAINING = (*PIXELS_TO_VECTORS, "data/images/scenes.py", "model/context.py", "model/correction.py", "training/*.py")
-TRAINING += ("model/open_set.py",)
+FOR_TRAINING = "data/images/scenes.py", "model/context.py", "model/correction.py", "model/open_set.py", "training/*.py"
+TRAINING = PIXELS_TO_VECTORS + FOR_TRAINING
 
 # The parts of common.py that something in the package can take the place of, each with its digest when unedited.
 UNEDITED = {

@@ -53,11 +53,10 @@ def main() -> None:
                 return np.array([(row["status"], row["product_id"]) for row in csv.DictReader(file)]).T
 
     rows = []
-    for name, model, absent in (
-        ("whole catalog", tuned, []),
-        ("unseen.txt absent", tuned, unseen),
-        *[("unseen.txt absent, and never trained on", ["--ckpt", str(args.without)], unseen)] * bool(args.without),
-    ):
+    indexes = [("whole catalog", tuned, list[str]()), ("unseen.txt absent", tuned, unseen)]
+    if args.without:
+        indexes.append(("unseen.txt absent, and never trained on", ["--ckpt", str(args.without)], unseen))
+    for name, model, absent in indexes:
         status, answers = predict(model, [row for row in catalog if row["product_id"] not in absent], queries)
         is_ok, indexed = status == "ok", ~np.isin(truth, absent)
         precision = with_interval((answers == truth)[is_ok], truth[is_ok])

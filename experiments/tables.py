@@ -54,7 +54,7 @@ ABLATIONS = {
     "4 selected negatives": three(PAPER, "--negatives 4"),
 }
 BASES = {"grocery": "", "grozi": UNSEEN}
-SOURCES = (*BASES, "norway", "drinks", "distractors")
+SOURCES = (*BASES, "norway", "distractors")
 BEST, FAST, LARGE = "--preset best", "--preset fast", "grozi+distractors"
 MODELS = {  # each with its recipe
     "DINOv2-S 56": (f"{DINO} --size 56", "--epochs 1 --correction off"),
@@ -81,8 +81,6 @@ TABLES = {
         Row("best, without mining", LARGE, three(f"{BEST} {UNSEEN} --negative-products random"), seeds=3),
         Row("best", "grozi", three(f"{BEST} {UNSEEN}")),
         Row("best, distractors only searched", "grozi", three(f"{BEST} {UNSEEN}"), test=LARGE),
-        Row("best", "drinks+indexed", three(BEST)),
-        Row("best, shelf context off", "drinks+indexed", three(BEST, "", "--shelf-context off")),
         Row("best", "grocery", three(BEST)),
         *(
             Row("best, scored in fp32", data, three(f"{BEST} {base}".strip()), scoring="--arithmetic fp32")
@@ -95,7 +93,6 @@ TABLES = {
     ],
     "fast": [
         *(Row("fast", data, three(f"{FAST} {base}")) for data, base in BASES.items()),
-        Row("fast", "drinks+indexed", three(FAST)),
     ],
     "default": [Row("no preset", "grozi", three(UNSEEN))],
 }

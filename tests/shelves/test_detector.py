@@ -222,7 +222,8 @@ def test_detect_then_predict_equals_predict_with_a_detector(shop, detector, tmp_
     )
     assert {tuple(row[c] for c in ("x1", "y1", "x2", "y2", "product_id")) for row in rows} == in_two and len(rows) > 3
     assert (rows[0]["shelf_row"], rows[0]["position"], error["status"]) == ("1", "1", "error")
-    assert sum(int(row["facings"]) for row in read_csv("counts.csv") if row["product_id"]) == len(rows)
+    counted = sum(int(row["facings"]) for row in read_csv("counts.csv") if row["product_id"])
+    assert 0 < counted == sum(row["status"] == "guess" for row in rows)
 
     recognizer = Recognizer(shop.file, detector=detector)
     recognizer.detector.confidence = 0.05

@@ -203,7 +203,7 @@ def test_a_products_own_photos_do_not_shrink_what_sets_it_apart():
     vectors = torch.stack([*axes[:12], *photos, axes[2] + look + (axes[12] + axes[13]) / 2]).numpy()
     entries = [Entry(product, "", "", "", kind, "", "") for product, kind in rows]
     whitening = Gallery(entries, vectors, dict(root="", corrected=False, frozen=True), "cpu").finish.whitening
-    plain, own, light = ((way @ whitening).norm() for way in (axes[0] - axes[1], axes[12] - axes[13], axes[14]))
+    plain, own, light = (float((way @ whitening).norm()) for way in (axes[0] - axes[1], axes[12] - axes[13], axes[14]))
     assert own == pytest.approx(plain, rel=1e-4) and light < plain / 3
 
 

@@ -23,9 +23,9 @@ def download(url: str, folder: Path) -> None:
             file.writelines(response.raise_for_status().iter_bytes())
             zipfile.ZipFile(file).extractall(folder)
     except (httpx.HTTPError, httpx.InvalidURL, zipfile.BadZipFile) as error:
-        raise UserError(
-            f"cannot download {url} ({error}). Try again, or clone the repository and pass --source"
-        ) from None
+        reason = str(error).partition("\n")[0]
+        advice = "Try again, or clone the repository and pass --source"
+        raise UserError(f"cannot download {url} ({reason}). {advice}") from None
 
 
 def write_grocery(source: Path, out: Path) -> None:

@@ -16,6 +16,7 @@ SHRINKAGE = 5  # added to each variance before whitening, in units of the mean v
 FEWEST_PRODUCTS, FEWEST_CROPS = 10, 100
 LOOK_SHRINKAGE = 1.5  # the same as SHRINKAGE, for `fit_store_look`
 OWN_PART = 0.2  # of a packshot's vector, about so much sets it apart from those of other products
+LONE_PART = 0.35  # the same, for a catalog of one product: with less, none of its crops would be counted
 
 
 class Correction(nn.Module):
@@ -60,7 +61,8 @@ def fit_store_look(ways: Tensor, packshots: Tensor, products: int) -> Correction
     whitening = whitening_for(ways - common, LOOK_SHRINKAGE)
     look = normalize(common @ whitening, dim=0)
     whitening -= torch.outer(whitening @ look, look)
-    mean = packshots.mean(dim=0) * (1 - OWN_PART / products)  # or a lone product would cancel itself
+    kept = OWN_PART / products if products > 1 else LONE_PART  # or a few products would cancel themselves
+    mean = packshots.mean(dim=0) * (1 - kept)
     return Correction(torch.stack([mean, mean]), whitening, ways[:0], torch.tensor(0.0))
 
 

@@ -63,6 +63,12 @@ def test_unlisted_packs_are_rejected_with_no_labels(tmp_path, models, monkeypatc
     assert {answer.status for answer in answers[40:]} == {"unknown"} and all(answer.matches for answer in answers)
 
 
+def test_a_catalog_of_one_product_counts_it(index, tmp_path):
+    edit_csv(tmp_path / "data/catalog.csv", lambda rows: rows[:1])
+    call("recognize", "index", "--index", index, "--allow-removal")
+    assert Recognizer(index).predict(pattern(0, 12))[0].status == "guess"
+
+
 @pytest.mark.parametrize("colour", ["black", "white", "grey"])
 def test_a_blank_box_is_no_product(index, colour):
     (answer,) = Recognizer(index).predict(Image.new("RGB", (40, 60), colour))

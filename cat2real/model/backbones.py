@@ -233,9 +233,9 @@ def pool_with_probe(head: Any, tokens: Tensor) -> Tensor:
 
 
 def pretrained(model_class: Any, name: str | None, **options: Any) -> Any:
-    """from_pretrained in float32, refusing to fill gaps with random weights."""
+    """from_pretrained in float32, refusing to fill gaps with random weights. It fetches no kernels from the hub."""
     model, report = from_hub(
-        model_class.from_pretrained, name, dtype=torch.float32, output_loading_info=True, **options
+        model_class.from_pretrained, name, dtype=torch.float32, use_kernels=False, output_loading_info=True, **options
     )
     if missing := sorted(report["missing_keys"]):
         raise UserError(f"{name or 'the checkpoint'} lacks {len(missing)} weights, such as {missing[0]}")

@@ -31,5 +31,5 @@ lint: .venv/installed
 
 .venv/installed: requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable ".[plots,heic,serve,export,dev]"
+	$(BIN)/pip install --quiet --editable ".[fast,plots,heic,serve,export,dev]"
 	touch $@

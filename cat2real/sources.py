@@ -20,6 +20,7 @@ PIXELS_TO_VECTORS = (
     "model/arithmetic.py",
     "model/backbones.py",
     "model/encoder.py",
+    "model/int8.py",
     "model/middle.py",
     "model/netvlad.py",
     "model/pruning.py",

@@ -5,54 +5,85 @@ fingerprint in every arithmetic, and an index that one machine has made serves o
 """
 
 import copy
-import math
+from importlib.util import find_spec
 
 import numpy as np
 import torch
 from PIL import Image, ImageDraw, ImageFilter
 from torch import Tensor, nn
-from torch.nn.functional import normalize
 
 from cat2real.data.images import pad_to_square
 from cat2real.errors import UserError
+from cat2real.feedback import note
+from cat2real.model import int8
 from cat2real.model.backbones import Backbone
+from cat2real.model.cache import Cache
 from cat2real.model.devices import describe_device, has_bf16
+from cat2real.model.encoder import fingerprint
+from cat2real.sources import PIXELS_TO_VECTORS, package_fingerprint
 
-NARROWEST = 512  # in a narrower network, converting the numbers costs most of what it saves
-MIXED = 32  # channels that are rotated into each other, which spreads an outlier over all of them
-LARGEST_WEIGHT = 63  # AVX2 adds two products of 8 bits in 16, so the weights can have only 7
-LARGEST_INPUT, ZERO = 127, 128
+NARROWEST = 384  # in a narrower network, converting the numbers costs most of what it saves
+COMPILED_GB = 1
 
 
-def cheapest(backbone: Backbone, frozen: int) -> str:
+def cheapest(backbone: Backbone, trains: bool = False) -> str:
     """On a processor, blocks that train get exact inputs, so that the paper's recipe is the same on every machine."""
     device, has = backbone.mean.device, torch.cpu.get_capabilities()
     if has_bf16(device):
         return "bf16"
-    if device.type != "cpu" or frozen < len(backbone.blocks) or backbone.model.config.hidden_size < NARROWEST:
+    if device.type != "cpu" or trains or backbone.model.config.hidden_size < NARROWEST:
         return "fp32"
-    if has.get("avx512_bf16") or has.get("amx_bf16"):
-        return "bf16"
-    return "int8" if has.get("avx2") else "fp32"
+    if has.get("avx2") and find_spec("openvino"):
+        return "int8"
+    if has.get("avx2"):
+        note('this would run faster after pip install ".[fast]" in the checkout')
+    return "bf16" if has.get("avx512_bf16") or has.get("amx_bf16") else "fp32"
 
 
 @torch.no_grad()
-def use_arithmetic(backbone: Backbone, name: str, frozen: int) -> None:
-    """For the first `frozen` blocks. `name` is auto, fp32, bf16 or int8."""
-    name, on_cpu = cheapest(backbone, frozen) if name == "auto" else name, backbone.mean.device.type == "cpu"
-    if name == "int8" and not (on_cpu and torch.cpu.get_capabilities().get("avx2")):
+def use_arithmetic(backbone: Backbone, name: str, frozen: int, any_size: bool = False) -> None:
+    """For the first `frozen` blocks. `name` is auto, fp32, bf16 or int8. With `any_size`, for whole photos."""
+    name = cheapest(backbone, frozen < len(backbone.blocks)) if name == "auto" else name
+    if name == "int8" and not (backbone.mean.device.type == "cpu" and torch.cpu.get_capabilities().get("avx2")):
         raise UserError("int8 needs --device cpu, on an x86 processor with AVX2: use --arithmetic auto")
     backbone.running, backbone.arithmetic = backbone.blocks, name
     if name == "fp32" or not frozen:
         return
-    blocks = nn.ModuleList(backbone.blocks[:frozen])
-    # torch computes the exact GELU five times as fast as its approximation, and they differ by less than we round.
-    instead: dict[int, nn.Module] = {id(part): nn.GELU() for part in blocks.modules() if is_approximate_gelu(part)}
-    if name == "int8":
-        instead |= calibrated_layers(backbone, blocks)
-    copies = copy.deepcopy(blocks, instead)
-    copies.to(torch.bfloat16 if name == "bf16" else torch.float32)
-    backbone.running = [*copies, *backbone.blocks[frozen:]]
+    if name == "int8":  # DINOv2's last block has little to do
+        copies = in_int8(backbone, min(frozen, len(backbone.blocks) - backbone.kind.startswith("dinov2")), any_size)
+    else:
+        copies = in_bf16(nn.ModuleList(backbone.blocks[:frozen]))
+    backbone.running = [*copies, *backbone.blocks[len(copies) :]]
+
+
+def in_bf16(blocks: nn.ModuleList) -> list[nn.Module]:
+    """torch computes the exact GELU five times as fast as its approximation, and they differ by less than we round."""
+    instead = {id(part): nn.GELU() for part in blocks.modules() if type(part).__name__ == "GELUTanh"}
+    return list(copy.deepcopy(blocks, instead).to(torch.bfloat16))
+
+
+def in_int8(backbone: Backbone, count: int, any_size: bool) -> list[nn.Module]:
+    """The first blocks, as an earlier command has compiled them if there was one."""
+    blocks, pictures = nn.ModuleList(backbone.blocks[:count]), backbone.patches(drawn_packs(backbone.size))
+    heads = backbone.model.config.num_attention_heads
+    shape = int8.Shape(-1 if any_size else pictures.shape[1], heads, backbone.kind == "dinov3_vit")
+    machine = [int8.openvino().__version__, dict(torch.cpu.get_capabilities()), package_fingerprint(PIXELS_TO_VECTORS)]
+    about = [shape, backbone.architecture(), backbone.preprocessing, machine]
+    cache = Cache(fingerprint(backbone.parameters(), about), COMPILED_GB, "compiled")
+    kept = [content for i in range(count) if (content := cache.get(str(i))) is not None]
+    if len(kept) == count:
+        return [int8.unpacked(content, shape) for content in kept]
+
+    seen: dict[nn.Module, Tensor] = {}
+    layers = (part for part in blocks.modules() if isinstance(part, nn.Linear))
+    hooks = [layer.register_forward_pre_hook(lambda layer, inputs: seen.update({layer: inputs[0]})) for layer in layers]
+    backbone.through(pictures, 0, count)
+    for hook in hooks:
+        hook.remove()
+    compiled = [int8.compile_block(block, seen, shape) for block in blocks]
+    for i, block in enumerate(compiled):
+        cache.put(str(i), int8.packed(block))
+    return [*compiled]
 
 
 def describe_running(backbone: Backbone) -> str:
@@ -62,24 +93,6 @@ def describe_running(backbone: Backbone) -> str:
 def remembered(name: str | None) -> str:
     """What a checkpoint or an index keeps of --arithmetic. The next machine may lack this one's instructions."""
     return "fp32" if name == "fp32" else "auto"
-
-
-def is_approximate_gelu(part: nn.Module) -> bool:
-    return type(part).__name__ == "GELUTanh"
-
-
-def calibrated_layers(backbone: Backbone, blocks: nn.ModuleList) -> dict[int, nn.Module]:
-    """The 8-bit form of each linear layer, by the layer's id."""
-    made: dict[int, nn.Module] = {}
-
-    def make(layer: nn.Linear, inputs: tuple[Tensor]) -> None:
-        made[id(layer)] = Int8Linear(layer, inputs[0])
-
-    hooks = [part.register_forward_pre_hook(make) for part in blocks.modules() if isinstance(part, nn.Linear)]
-    backbone.through(backbone.patches(drawn_packs(backbone.size)), 0, len(blocks))
-    for hook in hooks:
-        hook.remove()
-    return made
 
 
 def drawn_packs(size: int) -> Tensor:
@@ -95,48 +108,3 @@ def drawn_packs(size: int) -> Tensor:
             pen.text((x / 2, y), "Fresh 1.5 L", fill=tuple(rng.integers(0, 256, 3)), font_size=8 + reach / 2)
         pictures.append(pad_to_square(image.filter(ImageFilter.GaussianBlur(blur)), size))
     return torch.from_numpy(np.array(pictures))
-
-
-class Int8Linear(nn.Module):
-    """A linear layer in 8-bit integers. `seen` is what the layer was given for a few pictures.
-
-    A few channels of a transformer are hundreds of times larger than the rest, and plain rounding would erase the
-    others. So the input is centred, its channels are evened out and mixed, and the weights undo all three.
-    Each token is rounded on a scale of its own, so an image's vector does not depend on the rest of its batch.
-    """
-
-    def __init__(self, layer: nn.Linear, seen: Tensor) -> None:
-        super().__init__()
-        seen, weight = seen.flatten(0, -2), layer.weight.detach()
-        centre = seen.median(dim=0).values
-        spread = normalize(seen - centre).norm(dim=0)
-        evening = ((spread + 0.3 * spread.mean() + 1e-8) / (weight.norm(dim=0) + 1e-8)).sqrt()
-        self.factor, self.offset = 1 / evening, -centre / evening
-        self.bias = weight @ centre + (0 if layer.bias is None else layer.bias.detach())
-        self.rotation = hadamard(math.gcd(MIXED, layer.in_features))
-
-        weight = self.mixed(weight * evening)
-        self.scales = weight.abs().amax(dim=1).clamp(min=1e-12) / LARGEST_WEIGHT
-        self.zeros = torch.zeros(len(weight), dtype=torch.long)
-        self.packed = torch.ops.onednn.qlinear_prepack((weight / self.scales[:, None]).round().to(torch.int8), None)
-
-    def mixed(self, rows: Tensor) -> Tensor:
-        return (rows.reshape(-1, len(self.rotation)) @ self.rotation).view(rows.shape)
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        tokens = self.mixed(torch.addcmul(self.offset, inputs.flatten(0, -2), self.factor))
-        largest = torch.maximum(tokens.amax(dim=1, keepdim=True), -tokens.amin(dim=1, keepdim=True))
-        step = largest.clamp(min=1e-12) / LARGEST_INPUT
-        rounded = tokens.mul_(1 / step).add_(ZERO + 0.5).to(torch.uint8)
-        products = torch.ops.onednn.qlinear_pointwise(
-            rounded, 1.0, ZERO, self.packed, self.scales, self.zeros, None, 1.0, 0, torch.float32, "none", [], ""
-        )
-        return torch.addcmul(self.bias, products, step, out=products).view(*inputs.shape[:-1], -1)
-
-
-def hadamard(size: int) -> Tensor:
-    """The rotation in which every output takes an equal share of every input. `size` is a power of 2."""
-    matrix = torch.ones(1, 1)
-    while len(matrix) < size:
-        matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
-    return matrix / size**0.5

@@ -103,7 +103,7 @@ class Backbone(nn.Module):
             blank = tokens.new_empty(0, 3, *(shape or (self.size, self.size)), dtype=torch.float32)
             angles = self.model.rotary_emb(blank)
         for block in self.running[start:stop]:
-            tokens = tokens.to(next(block.parameters()).dtype)
+            tokens = tokens.to(next(block.parameters(), tokens).dtype)
             options: dict[str, Any] = {"attention_mask": None}
             if angles:
                 options["position_embeddings"] = [part.to(tokens.dtype) for part in angles]

@@ -9,11 +9,13 @@ import struct
 import threading
 import zlib
 from contextlib import suppress
+from pathlib import Path
 
 import diskcache
 import numpy as np
 
 from cat2real.data.downloads import cache_folder
+from cat2real.feedback import note
 
 HEADER = struct.Struct("<I4s4I")  # checksum, type, and the sides padded with 0
 FAULTS = OSError, sqlite3.Error, diskcache.Timeout
@@ -35,9 +37,9 @@ class Cache:
     Training reads its images in rounds, so evicting its own old entries would leave it with no hits at all.
     """
 
-    def __init__(self, model: str, gigabytes: float) -> None:
+    def __init__(self, model: str, gigabytes: float, folder: str = "tensors") -> None:
         self.model, self.budget = model, gigabytes * 1e9
-        self.disk = open_disk()
+        self.disk = open_disk(cache_folder() / folder)
         self.writing = threading.Lock()
         self.is_tidy = self.is_full = False
 
@@ -63,13 +65,14 @@ class Cache:
         return False
 
 
-def open_disk() -> diskcache.Cache | None:
-    folder = cache_folder() / "tensors"
+def open_disk(folder: Path) -> diskcache.Cache | None:
+    """With a plain journal, since SQLite's write-ahead log does not work on NFS."""
     for _ in range(2):
         try:
             options = dict(eviction_policy="none", disk_min_file_size=0, tag_index=True, sqlite_mmap_size=0)
-            return diskcache.Cache(str(folder), disk=BytesOnly, **options)
-        except (OSError, sqlite3.OperationalError):
+            return diskcache.Cache(str(folder), disk=BytesOnly, sqlite_journal_mode="truncate", **options)
+        except (OSError, sqlite3.OperationalError) as error:
+            note(f"the cache {folder} cannot be used ({error}), which costs time: set CAT2REAL_CACHE to another folder")
             return None
         except sqlite3.DatabaseError:  # its table of contents is damaged
             shutil.rmtree(folder, ignore_errors=True)

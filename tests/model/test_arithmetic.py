@@ -1,14 +1,15 @@
 """bf16 and int8 give nearly the vectors of fp32, and nothing that is stored depends on them."""
 
+import numpy as np
 import pytest
 import torch
 from kit import FAMILIES, call, pattern, stage1_flags
 from torch import nn
 
 from cat2real import Recognizer
-from cat2real.model import arithmetic
-from cat2real.model.arithmetic import Int8Linear, hadamard
+from cat2real.model import arithmetic, int8
 from cat2real.model.checkpoints import load_model
+from cat2real.model.int8 import hadamard
 
 needs_avx2 = pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx2"), reason="int8 is for x86")
 CHEAP = ["bf16", pytest.param("int8", marks=needs_avx2)]
@@ -34,7 +35,10 @@ def test_int8_survives_huge_channels_and_huge_tokens(seed):
     inputs[..., 7] *= 50
     layer.weight[:, 7] /= 50
     inputs[1, 0, 8:] *= 1000  # never seen in the calibration
-    expected, rounded = layer(inputs[1]), Int8Linear(layer, inputs[0])(inputs[1])
+    tokens = int8.openvino().opset13.parameter([100, 96], np.float32)
+    graph = int8.openvino().Model(int8.linear(tokens, [layer], {layer: inputs[0]}), [tokens])
+    compiled = int8.core().compile_model(graph, "CPU", int8.settings(int8.Shape(100, 1, False)))
+    expected, rounded = layer(inputs[1]), torch.from_numpy(compiled(inputs[1].numpy())[0])
     signal = (expected - layer(inputs[0]).mean(dim=0)).norm(dim=1)
     assert ((rounded - expected).norm(dim=1) / signal).max() < 0.04
 
@@ -50,19 +54,34 @@ def test_vectors_are_close_and_independent_of_the_batch_and_the_cache(models, fa
     assert torch.dist(alone, cheap[3:4]) < (1e-4 if name == "int8" else 0.02)
 
 
+@needs_avx2
+def test_a_compiled_model_is_kept_for_its_own_weights_only(models, monkeypatch):
+    def vectors(change=0.0):
+        model = load_model(str(models["siglip"]), 32)
+        model.encoder.blocks[1].mlp.fc2.weight.data[0] += change
+        return model.embedder(arithmetic="int8").embed([pattern(1, 20)]).vectors
+
+    first = vectors()
+    assert torch.dist(first, vectors(change=0.5)) > 0.01
+    monkeypatch.delattr(int8, "compile_block")
+    assert torch.equal(vectors(), first)
+
+
 @pytest.mark.parametrize(
-    "has, frozen, expected",
+    "has, runtime, trains, expected",
     [
-        ({"avx2": True}, 4, "int8"),
-        ({"avx2": True, "avx512_bf16": True}, 4, "bf16"),
-        ({"amx_bf16": True}, 4, "bf16"),
-        ({"neon": True}, 4, "fp32"),
-        ({"avx2": True}, 2, "fp32"),
+        ({"avx2": True}, True, False, "int8"),
+        ({"avx2": True}, False, False, "fp32"),
+        ({"avx2": True, "avx512_bf16": True}, True, False, "int8"),
+        ({"avx2": True, "amx_bf16": True}, False, False, "bf16"),
+        ({"neon": True}, True, False, "fp32"),
+        ({"avx2": True}, True, True, "fp32"),
     ],
 )
-def test_the_choice_follows_the_processor(models, monkeypatch, as_if_wide, has, frozen, expected):
+def test_the_choice_follows_the_processor(models, monkeypatch, as_if_wide, has, runtime, trains, expected):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: has)
-    assert arithmetic.cheapest(load_model(str(models["siglip"]), device="cpu").encoder.backbone, frozen) == expected
+    monkeypatch.setattr(arithmetic, "find_spec", lambda _: runtime)
+    assert arithmetic.cheapest(load_model(str(models["siglip"]), device="cpu").encoder.backbone, trains) == expected
 
 
 @pytest.mark.parametrize("name", CHEAP)

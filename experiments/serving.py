@@ -36,8 +36,8 @@ def detector_rows(file: Path, shelf: Path, folder: Path) -> Rows:
         scale = math.sqrt(12e6 / (image.width * image.height))
         image.resize((round(image.width * scale), round(image.height * scale))).save(folder / "shelf.jpg", quality=92)
     detector = load_detector(file)
-    seconds = race(detect=lambda _: detector.detect(folder / "shelf.jpg"))["detect"]
-    before, found = megabytes("self"), [len(detector.detect(folder / "shelf.jpg")) for _ in range(30)]
+    seconds = race(detect=lambda _: detector.survey(folder / "shelf.jpg"))["detect"]
+    before, found = megabytes("self"), [len(detector.survey(folder / "shelf.jpg").products) for _ in range(30)]
     yield [f"Finding {found[0]} products in a 12-megapixel JPEG", f"{seconds:.2f} s", "", ""]
     yield ["Memory growth over 30 more such photos", f"{megabytes('self') - before:.0f} MB", "", ""]
 

@@ -33,6 +33,10 @@ def run_command(main: Callable[[], object]) -> None:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit("interrupted")
+    except RuntimeError as error:
+        if "out of memory" not in str(error):
+            raise
+        sys.exit("error: the GPU is out of memory: free it, lower --batch if you train, or choose another --device")
 
 
 class Parser(argparse.ArgumentParser):

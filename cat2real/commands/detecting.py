@@ -18,6 +18,7 @@ from cat2real.data.writing import exclusive, write_json
 from cat2real.errors import UserError
 from cat2real.evaluation.detection import DetectionScores
 from cat2real.feedback import note, progress
+from cat2real.model.arithmetic import describe_running
 from cat2real.model.backbones import load_backbone
 from cat2real.model.devices import choose_device, describe_device
 from cat2real.model.files import ResumeFile
@@ -54,23 +55,23 @@ def detect(flags: Flags) -> None:
     photos = named_files(flags.paths or list(map(Path, truth)))
     if truth:
         photos = with_truth(photos, truth, flags)
-    detector, scores, unreadable = load_detector(flags.detector, flags.device), DetectionScores(), 0
-    note(f"running on {describe_device(detector.backbone.mean.device)}")
+    detector, scores, unreadable = load_detector(flags.detector, flags.device, flags.arithmetic), DetectionScores(), 0
+    note(f"running on {describe_running(detector.backbone)}")
     confidence = detector.confidence if flags.confidence is None else flags.confidence
     wants_boxes = flags.out or not truth  # else standard output is for the figures
-    with (
-        open_results(flags.out, ["image", *BOX, "confidence"], "detections") if wants_boxes else nullcontext() as write
-    ):
+    header = ["image", *BOX, "confidence", "turn"]
+    with open_results(flags.out, header, "detections") if wants_boxes else nullcontext() as write:
         for photo in progress(photos, "detecting", "photo"):
             try:
-                found = detector.detect(photo.picture, min(confidence, LOWEST) if truth else confidence)
+                seen = detector.survey(photo.picture, min(confidence, LOWEST) if truth else confidence)
+                found = [(seen.in_file(box), sure) for box, sure in seen.products]
             except BadImage as error:
                 note(f"{photo.name}: {error}")
                 found, unreadable = [], unreadable + 1
             for box, sure in found:
                 if write and sure >= confidence:
-                    cells = dict(zip(BOX, box_cells(box), strict=True))
-                    write({"image": seen_from(flags.out, photo.name), **cells, "confidence": sure}, photo.picture.path)
+                    cells = seen_from(flags.out, photo.name), *box_cells(box), sure, seen.turn
+                    write(dict(zip(header, cells, strict=True)), photo.picture.path)
             if (true_boxes := truth.get(os.path.realpath(photo.name))) is not None:
                 scores.add(found, true_boxes)
         if unreadable == len(photos):
@@ -86,7 +87,7 @@ def detect(flags: Flags) -> None:
 def read_truth(flags: Flags) -> dict[str, list[Box]]:
     """By each photo's real path."""
     truth: dict[str, list[Box]] = defaultdict(list)
-    for picture, _, values, _ in read_boxes(flags.truth, None, reading_of(flags)):
+    for picture, _, values, _ in read_boxes(flags.truth, None, reading_of(flags), with_empty=True):
         if flags.split in (None, SPLITS.get(values.get("split", "").casefold())):
             if picture.problem:
                 raise UserError(f"{flags.truth}, row {picture.line}: {picture.path}: {picture.problem}")

@@ -9,7 +9,7 @@ from typing import Any
 from cat2real.data.annotations import read_boxes
 from cat2real.data.annotations.boxes import Named
 from cat2real.data.annotations.crops import for_training
-from cat2real.data.images.folders import IMAGE_NAME, image_files
+from cat2real.data.images.folders import IMAGE_NAME, image_files, is_our_picture
 from cat2real.data.pictures import Picture
 from cat2real.data.tables.reading import Reading
 from cat2real.errors import UserError
@@ -120,6 +120,7 @@ def check_paths(paths: Sequence[Path]) -> None:
 
 def named_files(paths: Sequence[Path]) -> list[Named]:
     check_paths(paths)
+    paths = [path for path in paths if not is_our_picture(path)] or paths  # as photos/* would name them
     found = {path: list(image_files(path)) for path in paths}
     if empty := [path for path, files in found.items() if not files]:
         raise UserError(f"there are no images in {empty[0]}")

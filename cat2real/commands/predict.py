@@ -24,7 +24,7 @@ from cat2real.model.embedding import joined
 from cat2real.model.processes import ProcessGroup, led_group
 from cat2real.recognition.decisions import Prediction
 from cat2real.recognition.journal import Embed, resumable
-from cat2real.recognition.recognizer import Crop, Recognizer
+from cat2real.recognition.recognizer import Crop, Recognizer, locate_given
 from cat2real.reports.predictions import PredictionReport
 from cat2real.reports.shelf_picture import Answer, picture_files, save_shelf_picture
 from cat2real.streams import batches
@@ -39,7 +39,7 @@ def predict(flags: Flags) -> None:
     reading = reading_of_inputs(flags)
     inputs = named_boxes(flags.boxes, flags.paths, reading) if flags.boxes else named_files(flags.paths)
     recognizer = open_recognizer(flags)
-    inputs = with_places(recognizer, inputs) if flags.boxes else inputs
+    inputs = with_places(inputs) if flags.boxes else inputs
     find = partial(find_boxes, recognizer, flags.confidence)
     with led_group(recognizer.device, embed=recognizer.embedder.embed, find=find) as group:
         answer_all(flags, inputs, reading, recognizer, group)
@@ -119,6 +119,8 @@ class Shelves:
                 self.counts({"image": photo.name, **count._asdict()}, photo.picture.path)
         if self.files and (not answers or any(prediction.matches for _, prediction in answers)):
             save_shelf_picture(self.files[photo.picture.path], photo.picture.path, answers)
+        elif self.files:  # yesterday's would pass for today's
+            self.files[photo.picture.path].unlink(missing_ok=True)
 
 
 def as_given(inputs: list[Named], size: int, answer: Answering) -> Iterator[tuple[Named | None, Answered]]:
@@ -147,12 +149,12 @@ def find_boxes(recognizer: Recognizer, confidence: float | None, photos: Sequenc
     return [[placed(photo, crop) for crop in recognizer.cut_up(photo.picture, None, confidence)] for photo in photos]
 
 
-def with_places(recognizer: Recognizer, inputs: list[Named]) -> list[Named]:
+def with_places(inputs: list[Named]) -> list[Named]:
     """Given boxes, each with its place among the others of its photo."""
     inputs = list(inputs)
     for rows in by_photo(inputs):
         boxes = {row: box for row in rows if (box := inputs[row].picture.box) and not inputs[row].picture.problem}
-        for row, place in zip(boxes, recognizer.locate(inputs[rows[0]].picture, list(boxes.values())), strict=True):
+        for row, place in zip(boxes, locate_given(list(boxes.values()), inputs[rows[0]].picture.turn), strict=True):
             inputs[row] = placed(inputs[row], Crop(inputs[row].picture, place))
     return inputs
 

@@ -5,6 +5,7 @@ python recognize.py index --ckpt enc3.pt --data data/grocery --index catalog.sql
 python recognize.py predict --index catalog.sqlite crops/ --out predictions.csv
 python recognize.py train-detector --data data/grocery --out detector.pt
 python recognize.py predict --index catalog.sqlite --detector detector.pt shelves/ --counts counts.csv
+python recognize.py audit --index catalog.sqlite --detector detector.pt monday/bay-1 --plan plan.xlsx --out audit
 """
 
 import importlib
@@ -34,6 +35,7 @@ from cat2real.recognition.index_file import metadata_of
 from cat2real.recognition.rule import PRECISION
 
 BOXES = "a table with image, x1, y1, x2, y2; or COCO, YOLO, Pascal VOC or Label Studio"
+FORMATS = ".csv, .tsv, .xlsx, .jsonl, or COCO .json (default: CSV on standard output)"
 DETECTOR_BACKBONE, DETECTOR_STEPS = "facebook/dinov2-small", 1000
 
 
@@ -113,12 +115,30 @@ def predict_flags(parser: ArgumentParser) -> None:
     flag("--only", type=Path, metavar="FILE", help="search only these product ids")
     flag("--top", type=COUNT, default=5, help="products to list (default: 5)")
     flag("--catalog-columns", metavar="NAME,...", help="columns of the catalog's table to add, such as brand,size")
-    flag("--out", type=Path, metavar="FILE", help=".csv, .jsonl, or COCO .json (default: CSV on standard output)")
-    flag("--counts", type=Path, metavar="FILE", help="facings for each photo and product, as .csv or .jsonl")
+    flag("--out", type=Path, metavar="FILE", help=FORMATS)
+    flag("--counts", type=Path, metavar="FILE", help="facings for each photo and product, as .csv, .xlsx or .jsonl")
     flag("--report", type=Path, metavar="FILE.html")
     flag("--pictures", type=Path, metavar="DIR", help="save each shelf photo with its labelled boxes")
     add_reading_flags(parser)
     add_speed_flags(parser, cache_gb=0)
+
+
+def audit_flags(parser: ArgumentParser) -> None:
+    flag = parser.add_argument
+    add_index_flags(parser)
+    flag("--detector", type=Path, required=True, metavar="FILE")
+    flag("bays", nargs="+", metavar="BAY", help="a folder with the photos of one bay on one visit, or one photo")
+    flag(
+        "--plan", type=Path, metavar="FILE", help="a table of ids or barcodes, with any of shelf, position and facings"
+    )
+    flag("--shelves-from", choices=["top", "floor"], help="where the plan's shelf 1 is (default: as the photos show)")
+    flag("--since", type=Path, metavar="DIR", help="an earlier audit, to say what has changed")
+    flag(
+        "--share-by", metavar="COLUMN", help="give the share of the shelf by this column of the catalog, such as brand"
+    )
+    flag("--out", type=Path, required=True, metavar="DIR", help="for the tables, audit.html and audit.xlsx")
+    add_reading_flags(parser)
+    add_speed_flags(parser, cache_gb=None)
 
 
 def train_detector_flags(parser: ArgumentParser) -> None:
@@ -138,12 +158,12 @@ def detect_flags(parser: ArgumentParser) -> None:
     flag("--detector", type=Path, required=True, metavar="FILE")
     flag("paths", nargs="*", type=Path, metavar="PATH", help="photos or folders (default: the photos of --truth)")
     flag("--confidence", type=SHARE, help="the least that a box needs (default: the detector's own)")
-    flag("--out", type=Path, metavar="FILE", help=".csv, .jsonl, or COCO .json (default: CSV on standard output)")
+    flag("--out", type=Path, metavar="FILE", help=FORMATS)
     flag("--truth", type=Path, metavar="FILE", help=f"score against these boxes: {BOXES}")
     flag("--split", choices=["train", "val", "test"], help="only the photos of this split of --truth")
     flag("--json", type=Path, metavar="FILE", help="the figures of --truth")
     add_reading_flags(parser)
-    add_speed_flags(parser, cache_gb=None, arithmetic=False)
+    add_speed_flags(parser, cache_gb=None)
 
 
 def serve_flags(parser: ArgumentParser) -> None:
@@ -173,6 +193,7 @@ COMMANDS = {  # each is the function of its name, in the module given here
     "index": ("indexing", index_flags, "make the index agree with the catalog"),
     "calibrate": ("indexing", calibrate_flags, "set the rule for which answers are ok"),
     "predict": ("predict", predict_flags, "name the product in each image or box, or all those on a shelf"),
+    "audit": ("auditing", audit_flags, "say what is missing, low or misplaced in a bay, and where its gaps are"),
     "train-detector": ("detecting", train_detector_flags, "learn to find products, from packshots alone"),
     "detect": ("detecting", detect_flags, "find the products in shelf photos"),
     "serve": ("serve", serve_flags, "answer over HTTP, with a page for checking answers"),
@@ -223,8 +244,6 @@ def check_predict(flags: Flags) -> None:
         raise UserError("give image files, folders, or --boxes")
     if (flags.counts or flags.pictures) and not (flags.detector or flags.boxes):
         raise UserError("--counts and --pictures are for shelf photos: give --detector or --boxes")
-    if flags.counts and flags.counts.suffix.casefold() == ".json":
-        raise UserError("--counts writes .csv or .jsonl")
     outputs = [(flags.out, PREDICTIONS), (flags.counts, COUNTS), (flags.report, REPORT)]
     check_outputs(outputs, [flags.index, flags.boxes, flags.only, flags.detector, *flags.paths])
     if not flags.boxes:
@@ -237,6 +256,14 @@ def check_predict(flags: Flags) -> None:
 def reading_of_inputs(flags: Flags) -> Reading:
     """As the index remembers it, but for the units: these are not the data's boxes."""
     return reading_of(flags).over(metadata_of(flags.index) | {"box_units": None})
+
+
+def check_audit(flags: Flags) -> None:
+    if flags.out.is_file():
+        raise UserError(f"{flags.out} is a file, and --out names a folder")
+    check_files(plan=flags.plan)
+    for bay in flags.bays:
+        check_paths([Path(bay)])
 
 
 def check_train_detector(flags: Flags) -> None:
@@ -256,6 +283,7 @@ CHECKS = {
     "setup": check_setup,
     "index": check_index,
     "predict": check_predict,
+    "audit": check_audit,
     "train-detector": check_train_detector,
     "detect": check_detect,
 }

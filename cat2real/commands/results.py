@@ -1,6 +1,7 @@
-"""Rows of results: their columns, and the format that their file's name asks for, which is CSV, JSON Lines or COCO."""
+"""Rows of results: their columns, and the format that their file's name asks for, such as CSV or COCO."""
 
 import json
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,9 +12,11 @@ from cat2real.commands.flags import Flags
 from cat2real.data.annotations.boxes import Named
 from cat2real.data.catalogs import read_details
 from cat2real.data.images.decoding import read_header
+from cat2real.data.overwriting import refuse_added_columns
 from cat2real.data.pictures import box_cells
 from cat2real.data.tables.columns import BOX, plain
 from cat2real.data.tables.reading import Reading
+from cat2real.data.tables.workbooks import write_workbook
 from cat2real.data.writing import row_writer, text_file
 from cat2real.recognition.decisions import Prediction
 from cat2real.recognition.index_file import Metadata
@@ -30,6 +33,12 @@ def open_results(path: Path | None, header: Sequence[str], what: str) -> Iterato
     if path is None:
         yield csv_writer(sys.stdout, header)
         return
+    refuse_added_columns(path, [*map(re.escape, header), *BOX, *PLACE, "turn", r"(product_id|name|score)_\d+"])
+    if path.suffix.casefold() == ".xlsx":
+        rows: list[Sequence[Any]] = [header]
+        yield lambda row, _: rows.append([row.get(name) for name in header])
+        write_workbook(path, {what: rows})
+        return
     with text_file(path) as file:
         if path.suffix.casefold() in (".jsonl", ".ndjson"):
             yield lambda row, _: file.write(
@@ -40,11 +49,11 @@ def open_results(path: Path | None, header: Sequence[str], what: str) -> Iterato
             yield coco.add
             json.dump(coco.content(), file)
         else:
-            yield csv_writer(file, header)
+            yield csv_writer(file, header, "\t" if path.suffix.casefold() == ".tsv" else ",")
 
 
-def csv_writer(file: Any, header: Sequence[str]) -> Write:
-    write = row_writer(file, header)
+def csv_writer(file: Any, header: Sequence[str], delimiter: str = ",") -> Write:
+    write = row_writer(file, header, delimiter)
     return lambda row, _: write(row.get(name, "") for name in header)
 
 
@@ -103,6 +112,7 @@ class Columns:
         further = [f"{column}_{rank}" for rank in range(2, flags.top + 1) for column in ("product_id", "name", "score")]
         self.place = PLACE if flags.detector else PLACE[1:] if flags.boxes else ()
         self.header = ["image", *(BOX if flags.boxes or flags.detector else ()), *self.place, *ANSWER, *further]
+        self.header += ["turn"] if flags.detector else []
         wanted = [name.strip() for name in flags.catalog_columns.split(",")] if flags.catalog_columns else []
         self.details = read_details(Path(metadata["data"]), reading, wanted) if wanted else {}
         self.from_catalog = [self.add(name, "catalog") for name in wanted]
@@ -119,6 +129,7 @@ class Columns:
         row: Row = {"image": item.name, "status": prediction.status, "note": prediction.note}
         row |= dict(zip(BOX, box_cells(item.picture.box), strict=True)) if item.picture.box else {}
         row |= {name: item.values[name] for name in self.place if name in item.values}
+        row |= {"turn": item.picture.turn}
         for rank, match in enumerate(prediction.matches, 1):
             suffix = f"_{rank}" if rank > 1 else ""
             row |= {

@@ -164,7 +164,7 @@ class Setup:
         detector = load_detector(self.detector, self.flags.device) if self.new_photos else None
         for photo in progress(self.new_photos, "detecting", "photo"):
             assert detector
-            self.state["photos"][str(photo.digest)]["boxes"] = [list(found.box) for found in detector.detect(photo)]
+            self.state["photos"][str(photo.digest)]["boxes"] = list(map(list, detector.boxes_to_learn_from(photo)))
             self.save()
         if len(self.state["photos"]) > 0 and self.box_count() < FEWEST:
             note(f"the photos show {self.box_count()} packs, and learning from them needs {FEWEST}")

@@ -204,7 +204,7 @@ def read_unlabelled(flags: Flags, record: Record) -> list[Picture]:
     detector, crops = load_detector(flags.detector, flags.device), []
     for photo in progress(my_share(usable), "detecting", "photo"):
         try:
-            crops += [photo._replace(box=found.box) for found in detector.detect(photo)]
+            crops += [photo._replace(box=box) for box in detector.boxes_to_learn_from(photo)]
         except BadImage as error:
             note(f"{photo.path}: {error}")
     crops = [crop for part in gather(crops) for crop in part]

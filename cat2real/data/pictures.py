@@ -21,6 +21,7 @@ class Picture(NamedTuple):
     digest: int = 0  # of the file's bytes, once it has been read
     phash: bytes = b""  # of the file's pixels, once they have been read: see copies.py
     problem: str = ""  # why it cannot be used
+    turn: int = 0  # degrees anticlockwise that set the box's content upright, in a photo that lies on its side
 
 
 class BadImage(UserError):
@@ -32,6 +33,14 @@ def list_problems(pictures: Iterable[Picture]) -> None:
         if picture.problem:
             where = f"{picture.table}, row {picture.line}: " if picture.line else ""
             note(f"{where}{picture.path}: {picture.problem}")
+
+
+def turned(box: Box, turn: int, size: tuple[float, float] = (0, 0)) -> Box:
+    """Where the box is, once its photo of this size has been turned anticlockwise."""
+    (x1, y1, x2, y2), (width, height) = box, size
+    for _ in range(turn // 90 % 4):
+        x1, y1, x2, y2, width, height = y1, width - x2, y2, width - x1, height, width
+    return x1, y1, x2, y2
 
 
 def box_cells(box: Box | None) -> list[float | str]:

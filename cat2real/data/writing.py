@@ -80,8 +80,8 @@ def write_table(path: Path, header: Sequence[str]) -> Iterator[WriteRow]:
         yield row_writer(file, header)
 
 
-def row_writer(file: TextIO, header: Sequence[str]) -> WriteRow:
-    writer = csv.writer(file)
+def row_writer(file: TextIO, header: Sequence[str], delimiter: str = ",") -> WriteRow:
+    writer = csv.writer(file, delimiter=delimiter)
     writer.writerow(map(as_text, header))
     return lambda cells: writer.writerow(map(as_text, cells))
 

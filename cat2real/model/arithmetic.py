@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from cat2real.data.images import pad_to_square
 from cat2real.errors import UserError
 from cat2real.feedback import note
-from cat2real.model import int8
 from cat2real.model.backbones import Backbone
 from cat2real.model.cache import Cache
 from cat2real.model.devices import describe_device, has_bf16
@@ -64,6 +63,8 @@ def in_bf16(blocks: nn.ModuleList) -> list[nn.Module]:
 
 def in_int8(backbone: Backbone, count: int, any_size: bool) -> list[nn.Module]:
     """The first blocks, as an earlier command has compiled them if there was one."""
+    from cat2real.model import int8
+
     blocks, pictures = nn.ModuleList(backbone.blocks[:count]), backbone.patches(drawn_packs(backbone.size))
     heads = backbone.model.config.num_attention_heads
     shape = int8.Shape(-1 if any_size else pictures.shape[1], heads, backbone.kind == "dinov3_vit")

@@ -42,6 +42,11 @@ FAMILIES = {
         "SiglipVisionModel", "encoder.layers", ("post_layernorm", "head"), ([0.5] * 3, [0.5] * 3)
     ),
 }
+NOTICES = {  # what must travel with weights that are derived from a backbone
+    "dinov3_vit": "Built with DINOv3. These weights are derived from Meta's DINOv3, and may be used and passed on only "
+    "under the DINOv3 License, a copy of which must go with them: "
+    "https://ai.meta.com/resources/models-and-libraries/dinov3-license/"
+}
 NOT_ARCHITECTURE = ("_name_or_path", "transformers_version", "dtype")
 
 
@@ -170,7 +175,11 @@ def pack_backbone(backbone: Backbone, path: Path) -> dict[str, Any]:
         raise UserError(f"cannot write {path} ({error}): is the disk full?") from None
     finally:
         shutil.rmtree(folder, ignore_errors=True)
-    return {"config": config, "weights": weights, "preprocessing": backbone.preprocessing}
+    return {"config": config, "weights": weights, "preprocessing": backbone.preprocessing} | licence_of(backbone)
+
+
+def licence_of(backbone: Backbone) -> dict[str, str]:
+    return {"licence": NOTICES[backbone.kind]} if backbone.kind in NOTICES else {}
 
 
 def unpack_backbone(content: dict[str, Any], size: int | None = None) -> Backbone:

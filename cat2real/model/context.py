@@ -11,7 +11,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 import numpy as np
 
-from cat2real.data.pictures import Box, Picture
+from cat2real.data.pictures import Box, Picture, turned
 from cat2real.model.search import Ranking
 
 WEIGHT, TOLERANCE = 0.03, 0.2  # a box that is a fifth too tall or too short loses WEIGHT x ln 2 of its score
@@ -81,7 +81,7 @@ def with_stated_sizes(
 
 
 def place_of(crop: Picture) -> Place:
-    return (crop.path, crop.box) if crop.box else None
+    return (crop.path, turned(crop.box, crop.turn)) if crop.box else None
 
 
 def rows_by_photo(places: Sequence[Place]) -> list[tuple[np.ndarray, np.ndarray]]:

@@ -23,7 +23,9 @@ def choose_device(name: str | None = None) -> torch.device:
     if name == "cuda":
         name = f"cuda:{os.environ.get('LOCAL_RANK', '0')}"  # under torchrun, each process has its own
     try:
-        return torch.empty(1, device=name).device
+        probe = torch.ones(1, device=name) + 1  # a card that torch has no kernels for can still allocate
+        probe.cpu()
+        return probe.device
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = str(error).partition("\n")[0][:200]
         raise UserError(f"the device {name} cannot be used ({reason}): choose another with --device") from None

@@ -109,7 +109,7 @@ class Embedder:
             return load_image(source, size, trim)
         if not (source.box or (again and file_size(source.path) > size**2)):
             return load_image(source, size, trim)
-        key = "_".join(map(str, (source.digest, *(source.box or ()))))
+        key = "_".join(map(str, (source.digest, *(source.box or ()), source.turn)))
         if (crop := self.cache.get(key)) is None:
             crop = np.asarray(load_image(source, size, trim))
             self.cache.put(key, crop)

@@ -14,6 +14,7 @@ from cat2real.feedback import is_leader
 from cat2real.model.embedding import Embedded, joined
 
 Item = TypeVar("Item")
+PATIENCE = timedelta(days=30)  # the first process may download a whole catalog. If one dies, torchrun ends the others
 Job = Callable[[Sequence[Any]], Any]
 
 
@@ -28,7 +29,7 @@ def process_group(device: torch.device) -> Iterator[None]:
         return
     if on_cuda := device.type == "cuda":
         torch.cuda.set_device(device)
-    dist.init_process_group("cpu:gloo,cuda:nccl" if on_cuda else "gloo", timeout=timedelta(hours=2))
+    dist.init_process_group("cpu:gloo,cuda:nccl" if on_cuda else "gloo", timeout=PATIENCE)
     yield
     dist.barrier()
     dist.destroy_process_group()
@@ -62,8 +63,11 @@ def from_leader(item: Item) -> Item:
 def add_up(tensors: Iterable[Tensor]) -> None:
     """Replace each tensor with its sum over the processes."""
     if dist.is_initialized():
-        for work in [dist.all_reduce(tensor, async_op=True) for tensor in tensors]:
+        pairs = [(tensor, tensor if tensor.is_cuda else tensor.cpu()) for tensor in tensors]  # gloo knows no MPS
+        for work in [dist.all_reduce(sent, async_op=True) for _, sent in pairs]:
             work.wait()
+        for tensor, sent in pairs:
+            tensor.copy_(sent)
 
 
 class ProcessGroup:

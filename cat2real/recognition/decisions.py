@@ -22,6 +22,7 @@ class Prediction(NamedTuple):
     matches: list[Match]  # distinct products, the nearest first; none for an error
     gap: float = 0.0  # from the first product's score to the second's
     note: str = ""  # the error's reason, or the products that cannot be told apart
+    chance: float = 0.0  # that the catalog's nearest product is right
 
     @property
     def is_named(self) -> bool:
@@ -88,13 +89,15 @@ def decide(
     """
     best, (reason, same) = matches[0], alike(gallery, matches)
     note = f"{reason}: " + "; ".join(f"{m.product_id} {m.name}".strip() for m in same) if len(same) > 1 else ""
+    if note and (sharing := gallery.sharing[gallery.entries[best.row].content]) > len(same):
+        note += f"; and {sharing - len(same)} more of the {sharing} products that have it"
     gap = lead(gallery, best, in_catalog, {match.product_id for match in same})
     is_nearest = gap >= 0 or any(match.product_id == best.product_id for match in alike(gallery, in_catalog)[1])
     if chance < 0.5 or not is_nearest:
         status = "unknown"
     else:
         status = "ambiguous" if note else "ok" if gap >= 0 and vouches(best.score, gap) else "guess"
-    return Prediction(status, matches[:top], 0.0 if note else lead(gallery, best, matches), note)
+    return Prediction(status, matches[:top], 0.0 if note else lead(gallery, best, matches), note, float(chance))
 
 
 def label_of(prediction: Prediction) -> tuple[str, str]:

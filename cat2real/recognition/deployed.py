@@ -6,12 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from cat2real.data.annotations import read_boxes
-from cat2real.data.annotations.crops import SPLITS
+from cat2real.data.annotations.crops import SPLITS, labelled_boxes
 from cat2real.data.catalogs import Catalog
 from cat2real.data.loading import inspect
 from cat2real.data.pictures import Picture, list_problems
-from cat2real.data.tables.ids import refuse_altered_ids
 from cat2real.data.tables.reading import Reading
 from cat2real.errors import UserError
 from cat2real.evaluation.models import Answered, Scored, Scoring, crops_of, with_figures
@@ -25,8 +23,7 @@ from cat2real.recognition.recognizer import Recognizer
 
 def true_boxes(path: Path, known: list[str], reading: Reading, split: str) -> list[Picture]:
     """Those of the split, or all if there are no splits. An id that is empty or not `known` is an unlisted pack."""
-    rows = read_boxes(path, None, reading, labelled=True)
-    refuse_altered_ids(((row.picture.line, row.picture.product) for row in rows), known, path)
+    rows = labelled_boxes(path, None, reading, known)
     splits = [SPLITS.get(row.values.get("split", "").casefold()) for row in rows]
     has_splits = any(splits)
     crops = [row.picture for row, own in zip(rows, splits, strict=True) if own == split or not has_splits]

@@ -12,6 +12,7 @@ from cat2real.data.pictures import box_cells
 from cat2real.data.tables.columns import BOX
 from cat2real.data.writing import whole_file, write_table
 from cat2real.errors import UserError, import_extra
+from cat2real.model.backbones import licence_of
 from cat2real.model.encoder import Encoder
 from cat2real.recognition.recognizer import Recognizer
 
@@ -42,6 +43,7 @@ def export(recognizer: Recognizer, out: Path) -> None:
         "size": encoder.size,
         "trim": encoder.backbone.preprocessing["trim"],
         "rule": recognizer.promise and recognizer.promise.rule,
+        **licence_of(encoder.backbone),
     }
     model = to_onnx(ForCrops(encoder, gallery.finish, has_singles), encoder.size, about)
     header = ["row", "product_id", "name", "kind", "image", *BOX]

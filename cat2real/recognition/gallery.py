@@ -1,7 +1,8 @@
 """An index in memory: what a crop is searched against."""
 
+from collections import Counter
 from collections.abc import Collection
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -86,6 +87,11 @@ class Gallery:
         self.length = float(every[:start].norm(dim=1).mean())  # of a packshot's vector, which --crowding shortens
         self.singles_from = len(rows) - len(singles)
         self.scopes = lru_cache(maxsize=8)(self.make_scopes)
+
+    @cached_property
+    def sharing(self) -> Counter[str]:
+        """How many products have each packshot, by its content."""
+        return Counter(content for content, _ in {(e.content, e.product) for e in self.stored if e.kind == PACKSHOT})
 
     def queries(self, vectors: Tensor) -> Tensor:
         """From the model's vectors of crops to those that are searched with."""

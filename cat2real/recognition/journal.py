@@ -70,5 +70,6 @@ def embed_the_rest(db: sqlite3.Connection, embed: Embed, model: str, pictures: S
 def key_of(picture: Picture, model: str) -> bytes | None:
     with suppress(BadImage):
         if not picture.problem:
-            return os.fsencode(f"{model} {file_stamp(picture.path)} {picture.box} {os.path.abspath(picture.path)}")
+            where = picture.box, picture.turn, os.path.abspath(picture.path)
+            return os.fsencode(f"{model} {file_stamp(picture.path)} {where}")
     return None

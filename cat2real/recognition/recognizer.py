@@ -1,8 +1,9 @@
 """From images to products, with an index. This is the Python interface, and what `predict` and `serve` use."""
 
 import copy
+import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from cat2real.data.images import Loaded, Source, cut, load_image, origin_of, whole_photo
 from cat2real.data.images.margins import BLANK
-from cat2real.data.pictures import BadImage, Box, Picture
+from cat2real.data.pictures import BadImage, Box, Picture, turned
 from cat2real.data.tables.ids import match_ids
 from cat2real.errors import UserError
 from cat2real.model.context import FEW, Place, rerank, rows_by_photo
@@ -37,11 +38,13 @@ from cat2real.recognition.index_file import read_index, standing
 from cat2real.recognition.index_model import load_index_model, same_model
 from cat2real.recognition.rule import Promise, Rule, is_outgrown
 from cat2real.shelves import layout
-from cat2real.shelves.detector import load_detector
+from cat2real.shelves.detector import Found, Survey, load_detector
+from cat2real.shelves.rails import rails_above
 from cat2real.streams import batches
 
 Ids = Iterable[str | int]
 BATCH = 256
+CLOSE_UP, MOST_PARTS = 0.2, 24  # the share of a photo that one multipack fills at least, and the packs in it
 
 
 class Located(NamedTuple):
@@ -49,6 +52,10 @@ class Located(NamedTuple):
     confidence: float | None  # the detector's; None for a box that was given
     shelf_row: int  # from the top, and from 1
     position: int  # from the left, and from 1
+    turn: int = 0  # degrees anticlockwise that set it upright
+
+    def on(self, photo: Hashable) -> Place:
+        return photo, turned(self.box, self.turn)
 
 
 class Crop(NamedTuple):
@@ -90,7 +97,7 @@ class Recognizer:
         self.model = load_index_model(self.index, self.metadata["model"], model, device)
         self.embedder = self.model.embedder(cache_gb, workers, arithmetic or self.metadata["arithmetic"])
         self.embedder.marks_blanks = True
-        self.detector = load_detector(Path(detector), device) if detector else None
+        self.detector = load_detector(Path(detector), device, arithmetic) if detector else None
         self.assortment: frozenset[str] | None = None
 
     def read_catalog(self) -> None:
@@ -205,8 +212,8 @@ class Recognizer:
         if len(places) < len(crops):
             origin_of(crops[0].source)  # raises the photo's problem
         embedded = self.embedder.embed([crop.source for crop in crops])
-        predictions = self.answer(embedded, top, scope, [("", place.box) for place in places])
-        facings = [Facing(*place, prediction) for place, prediction in zip(places, predictions, strict=True)]
+        predictions = self.answer(embedded, top, scope, [place.on("") for place in places])
+        facings = [Facing(*place[:4], prediction) for place, prediction in zip(places, predictions, strict=True)]
         return ShelfReading(facings, self.count(predictions, scope))
 
     def cut_up(self, photo: Source, boxes: Sequence[Box] | None = None, confidence: float | None = None) -> list[Crop]:
@@ -215,42 +222,64 @@ class Recognizer:
         A photo or box that cannot be read becomes a picture with a problem, for which the answer is an error.
         """
         try:
-            located = self.locate(photo, boxes, confidence)
-            if isinstance(photo, Picture) and not photo.box:  # it is cut when it is embedded, by whichever process
-                return [Crop(photo._replace(box=place.box), place) for place in located]
-            image = whole_photo(photo)
+            located = locate_given(boxes) if boxes is not None else locate_found(self.survey(photo, confidence))
+            return self.crops(photo, located)
         except BadImage as error:
             whole = photo if isinstance(photo, Picture) else Picture("")
             return [Crop(whole._replace(problem=str(error)), None)]
-        return [Crop(crop_of(image, place.box, self.model.encoder), place) for place in located]
+
+    def crops(self, photo: Source, located: Sequence[Located]) -> list[Crop]:
+        if isinstance(photo, Picture) and not photo.box:  # it is cut when it is embedded, by whichever process
+            return [Crop(photo._replace(box=place.box, turn=place.turn), place) for place in located]
+        image = whole_photo(photo)
+        return [Crop(crop_of(image, place, self.model.encoder), place) for place in located]
 
     def count(self, predictions: Sequence[Prediction], scope: frozenset[str] | None) -> list[Count]:
         """One photo's facings. A photo that cannot be read says nothing about what is missing from its shelves."""
         is_read = not predictions or any(prediction.matches for prediction in predictions)
         return count_facings(map(label_of, predictions), self.gallery.names, scope if is_read else None)
 
-    def locate(
-        self, photo: Source, boxes: Sequence[Box] | None = None, confidence: float | None = None
-    ) -> list[Located]:
-        """Given boxes stay in their order. Found ones come row by row, from the left."""
-        if boxes is not None:
-            return [Located(box, None, *place) for box, place in zip(boxes, layout.places(boxes), strict=True)]
+    def survey(self, photo: Source, confidence: float | None = None) -> Survey:
+        """What the detector finds. In a close-up, the packs of a multipack give way to the whole, if that matches."""
         if not self.detector:
             raise UserError("finding the products needs a detector: make one with `recognize.py train-detector`")
-        found = self.detector.detect(photo, confidence)
-        located = [
-            Located(*item, *place)
-            for item, place in zip(found, layout.places([item.box for item in found]), strict=True)
-        ]
-        return sorted(located, key=lambda item: (item.shelf_row, item.position))
+        seen = self.detector.survey(photo, confidence)
+        if not 1 < len(seen.products) <= MOST_PARTS:
+            return seen
+        corners = np.array([found.box for found in seen.products])
+        x1, y1, x2, y2 = *corners[:, :2].min(axis=0).tolist(), *corners[:, 2:].max(axis=0).tolist()
+        if (x2 - x1) * (y2 - y1) < CLOSE_UP * math.prod(seen.size) or np.ptp(rails_above(corners, seen.rails)):
+            return seen
+        whole = Found((x1, y1, x2, y2), seen.products[0].confidence)
+        places = [Located(seen.in_file(box), None, 1, 1, seen.turn) for box, _ in (whole, *seen.products)]
+        first, *parts = self.answer(self.embedder.embed([crop.source for crop in self.crops(photo, places)]), 1, None)
+        if first.is_named and all(first.matches[0].score > match.score for part in parts for match in part.matches):
+            return seen._replace(products=[whole])
+        return seen
 
 
-def crop_of(photo: Image.Image, box: Box, encoder: Encoder) -> Source:
+def locate_given(boxes: Sequence[Box], turn: int = 0) -> list[Located]:
+    """They stay in their order."""
+    places = layout.places([turned(box, turn) for box in boxes])
+    return [Located(box, None, *place, turn) for box, place in zip(boxes, places, strict=True)]
+
+
+def locate_found(seen: Survey) -> list[Located]:
+    """Row by row, from the left."""
+    places = layout.places([found.box for found in seen.products], seen.rails)
+    located = [
+        Located(seen.in_file(found.box), found.confidence, *place, seen.turn)
+        for found, place in zip(seen.products, places, strict=True)
+    ]
+    return sorted(located, key=lambda item: (item.shelf_row, item.position))
+
+
+def crop_of(photo: Image.Image, place: Located, encoder: Encoder) -> Source:
     """At the encoder's size, so that the whole photo need not be kept."""
     try:
-        return Loaded(load_image(cut(photo, box), encoder.size, encoder.trim))
+        return Loaded(load_image(cut(photo, place.box, place.turn), encoder.size, encoder.trim))
     except BadImage as error:
-        return Picture("", box, problem=str(error))
+        return Picture("", place.box, problem=str(error))
 
 
 def as_many(images: Iterable[Source] | Source) -> Iterable[Source]:

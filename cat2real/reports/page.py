@@ -11,7 +11,7 @@ from PIL import Image
 
 from cat2real.data.images import load_image
 from cat2real.data.pictures import BadImage, Picture
-from cat2real.data.writing import write_text
+from cat2real.data.writing import text_file
 
 LONGEST_TEXT = 300  # characters of a name
 
@@ -28,15 +28,25 @@ def product_label(product: str, name: str | None) -> str:
 
 
 def write_page(path: Path, template: str, **values: object) -> None:
-    environment = jinja2.Environment(
+    with text_file(path) as file:
+        file.writelines(environment().get_template(template).generate(values))
+
+
+def render(template: str, **values: object) -> str:
+    return environment().get_template(template).render(values)
+
+
+def environment() -> jinja2.Environment:
+    """A new one for each page, since its thumbnails are of files that may change."""
+    made = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"thumbnail": lru_cache(maxsize=None)(thumbnail), "short": lambda text: text[:LONGEST_TEXT]}
-    write_text(path, environment.get_template(template).render(values))
+    made.filters |= {"thumbnail": lru_cache(maxsize=None)(thumbnail), "short": lambda text: text[:LONGEST_TEXT]}
+    return made
 
 
 def thumbnail(picture: Picture | None) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from cat2real.data.images import shelf_photo
+from cat2real.data.images.decoding import full_size
 from cat2real.data.pictures import BadImage, Picture, box_cells
 from cat2real.recognition.decisions import STATUSES, Prediction, count_facings, label_of
 from cat2real.reports.page import Figure, data_url, product_label, write_page
@@ -54,7 +55,7 @@ class PredictionReport:
             return None
         boxes = []
         for picture, prediction in answers[:BOXES]:
-            left, top, right, bottom = (100 * np.array(picture.box) / (photo.size * 2)).clip(0, 100)
+            left, top, right, bottom = (100 * np.array(picture.box) / (full_size(photo) * 2)).clip(0, 100)
             place = dict(left=left, top=top, width=right - left, height=bottom - top)
             title = product_label(*prediction.matches[0][:2]) if prediction.is_named else prediction.status
             boxes.append(dict(place=place, status=prediction.status, label=box_label(prediction), title=title))

@@ -5,6 +5,7 @@ import json
 import re
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -13,7 +14,8 @@ from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, Field, FiniteFloat, TypeAdapter, ValidationError
 
 from cat2real.data.images import Source
-from cat2real.data.pictures import Box
+from cat2real.data.images.decoding import MOST_HELD, opened
+from cat2real.data.pictures import BadImage, Box
 from cat2real.recognition.decisions import Prediction
 from cat2real.recognition.recognizer import Located, Recognizer
 from cat2real.service.live import Batcher
@@ -43,6 +45,7 @@ class Answer(BaseModel):
     confidence: float | None = Field(None, description="the detector's")
     shelf_row: int | None = None
     position: int | None = None
+    turn: int | None = Field(None, description="degrees anticlockwise by which a photo on its side was set upright")
 
 
 class Facings(BaseModel):
@@ -111,7 +114,7 @@ def api_routes(batcher: Batcher) -> APIRouter:
             raise HTTPException(413, f"over the limit of {MAX_IMAGES} images in a request")
         if boxes and detect:
             raise HTTPException(422, "give boxes or detect, not both")
-        names, contents = [upload.filename or "" for upload in image], [await upload.read() for upload in image]
+        names, contents = [upload.filename or "" for upload in image], await run_in_threadpool(contents_of, image)
         parts = [Part(i, content) for i, content in enumerate(contents)]
         if boxes or detect:
             parts = await run_in_threadpool(
@@ -121,7 +124,7 @@ def api_routes(batcher: Batcher) -> APIRouter:
 
         def respond() -> Answers:
             scope = recognizer.scope(read_ids(only, recognizer) if only else None)
-            places = [(part.upload, part.place.box) if part.place else None for part in parts]
+            places = [part.place and part.place.on(part.upload) for part in parts]
             answers = list(zip(parts, recognizer.answer(embedded, top, scope, places), strict=True))
             counts = []
             for i, name in enumerate(names if boxes or detect else []):
@@ -132,6 +135,19 @@ def api_routes(batcher: Batcher) -> APIRouter:
         return await run_in_threadpool(respond)
 
     return router
+
+
+def contents_of(uploads: Sequence[UploadFile]) -> list[bytes]:
+    """A JPEG can be decoded at a part of its size. Any other image takes all of its pixels in memory."""
+    contents = [upload.file.read() for upload in uploads]
+    for upload, content in zip(uploads, contents, strict=True):
+        with suppress(BadImage), opened(content) as image:
+            if image.width * image.height > MOST_HELD and image.format not in ("JPEG", "MPO"):
+                limit = f"{MOST_HELD // 10**6} megapixels"
+                raise HTTPException(
+                    413, f"{upload.filename} is over the limit of {limit}: scale it down, or send a JPEG"
+                )
+    return contents
 
 
 def read_boxes(text: str, photos: int) -> Sequence[list[Box] | None]:

@@ -10,7 +10,7 @@ from cat2real.errors import UserError
 from cat2real.recognition.recognizer import Recognizer
 from cat2real.service.api import api_routes
 from cat2real.service.decisions import decision_routes
-from cat2real.service.guard import Guard
+from cat2real.service.guard import FORM_LIMITS, Guard
 from cat2real.service.labels import Conflict, Missing
 from cat2real.service.live import Batcher, Live
 from cat2real.service.photos import photo_routes
@@ -20,7 +20,8 @@ STATUSES = {Conflict: 409, Missing: 404, UserError: 422, OSError: 500}
 
 
 def make_app(recognizer: Recognizer, data: Path, token: str | None) -> FastAPI:
-    app = FastAPI(title="cat2real", version="1", docs_url=None, redoc_url=None)  # those pages load from the network
+    # FastAPI's pages of docs load from the network.
+    app = FastAPI(title="cat2real", version="1", docs_url=None, redoc_url=None, form_limits=FORM_LIMITS)
     app.add_middleware(Guard, token=token)
     app.add_exception_handler(UserError, refuse)
     app.add_exception_handler(OSError, refuse)  # such as a data folder that is full, or cannot be written

@@ -4,6 +4,7 @@ import base64
 import hmac
 import ipaddress
 from contextlib import suppress
+from typing import Any
 from urllib.parse import urlsplit
 
 from fastapi import HTTPException
@@ -12,8 +13,11 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 MAX_BODY = 50_000_000  # bytes
-MAX_WAITING = 64  # requests with a body
+MAX_WAITING, MAX_HELD = 64, 250_000_000  # requests with a body, and the bytes of all those bodies
+FORM_LIMITS: Any = {"max_fields": 200_000, "max_part_size": MAX_BODY}
+FROM_OUR_PAGE = "x-cat2real"  # a browser lets no other site send a header of its own without our consent
 TOO_LARGE = f"the request is over the limit of {MAX_BODY // 10**6} MB"
+BUSY = "too many requests are already waiting: try again"
 PROTECTIONS = {
     "Content-Security-Policy": "default-src 'self'; frame-ancestors 'none'; base-uri 'none'; form-action 'none'",
     "Cross-Origin-Resource-Policy": "same-origin",
@@ -36,18 +40,23 @@ def part_of(address: str, part: str) -> str | None:
 
 class Guard:
     def __init__(self, app: ASGIApp, token: str | None) -> None:
-        self.app, self.token, self.waiting = app, token, 0
+        self.app, self.token, self.waiting, self.held = app, token, 0, 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
-        received, has_body = 0, scope["method"] not in ("GET", "HEAD")
+        headers, received, has_body = Headers(scope=scope), 0, scope["method"] not in ("GET", "HEAD")
+        size = int(headers.get("content-length", 0))
 
         async def limited_receive() -> Message:
-            nonlocal received
+            nonlocal received, size
             message = await receive()
             if (received := received + len(message.get("body", b""))) > MAX_BODY:
                 raise HTTPException(413, TOO_LARGE)
+            if received > size:  # it has not said how long it is
+                self.held, size = self.held + received - size, received
+                if self.held > MAX_HELD:
+                    raise HTTPException(503, BUSY, {"Retry-After": "1"})
             return message
 
         async def protected_send(message: Message) -> None:
@@ -55,27 +64,27 @@ class Guard:
                 MutableHeaders(scope=message).update(PROTECTIONS)
             await send(message)
 
-        if refusal := self.refusal(Headers(scope=scope), has_body, scope["path"]):
+        if refusal := self.refusal(headers, has_body, size, scope["path"]):
             return await refusal(scope, receive, protected_send)
-        self.waiting += has_body
+        self.waiting, self.held = self.waiting + has_body, self.held + size
         try:
             await self.app(scope, limited_receive, protected_send)
         finally:
-            self.waiting -= has_body
+            self.waiting, self.held = self.waiting - has_body, self.held - size
 
-    def refusal(self, headers: Headers, has_body: bool, path: str) -> JSONResponse | None:
+    def refusal(self, headers: Headers, has_body: bool, size: int, path: str) -> JSONResponse | None:
         if not self.token and not is_loopback(part_of("//" + headers.get("host", ""), "hostname")):
             # Another site can make its own name resolve to this machine.
             return refuse(403, "without a token, the service answers only to localhost")
-        if is_from_another_site(headers) and (has_body or path != "/"):  # a link may open the page
+        if is_from_another_site(headers) and (has_body or not (path == "/" or path.startswith("/page/"))):
             return refuse(403, "requests from other web sites are refused")
         if self.token and not hmac.compare_digest(token_in(headers), self.token.encode()):
             challenge = {"WWW-Authenticate": 'Basic realm="cat2real: any name, and the token as the password"'}
             return refuse(401, "send the header Authorization: Bearer TOKEN", challenge)
-        if int(headers.get("content-length", 0)) > MAX_BODY:
+        if size > MAX_BODY:
             return refuse(413, TOO_LARGE)
-        if has_body and self.waiting >= MAX_WAITING:
-            return refuse(503, f"{MAX_WAITING} requests are already waiting", {"Retry-After": "1"})
+        if has_body and (self.waiting >= MAX_WAITING or self.held + size > MAX_HELD):
+            return refuse(503, BUSY, {"Retry-After": "1"})
         return None
 
 
@@ -84,10 +93,14 @@ def refuse(status: int, reason: str, headers: dict[str, str] | None = None) -> J
 
 
 def is_from_another_site(headers: Headers) -> bool:
-    """Browsers say so. Over plain HTTP to another machine, they only name the origin."""
+    """Browsers say so. Over plain HTTP to another machine, they only name the origin, and a proxy may hide ours."""
     if site := headers.get("sec-fetch-site"):
         return site not in ("same-origin", "none")
-    return "origin" in headers and part_of(headers["origin"], "netloc") != headers.get("host")
+    return (
+        "origin" in headers
+        and FROM_OUR_PAGE not in headers
+        and part_of(headers["origin"], "netloc") != headers.get("host")
+    )
 
 
 def token_in(headers: Headers) -> bytes:

@@ -1,4 +1,4 @@
-"""Finding the products in a photo of any size, and the detector's file."""
+"""Finding the products, the gaps and the shelves in a photo of any size, and the detector's file."""
 
 import math
 from itertools import pairwise, product
@@ -9,25 +9,29 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.nn.functional import interpolate
+from torch.nn.functional import interpolate, pad
 from torchvision.ops import box_area, box_iou, nms
 
 from cat2real.data.images import Source, origin_of
 from cat2real.data.images.decoding import decode, read_header
-from cat2real.data.pictures import Box
+from cat2real.data.pictures import Box, Picture, turned
+from cat2real.feedback import note
+from cat2real.model.arithmetic import cheapest, use_arithmetic
 from cat2real.model.backbones import Backbone, pack_backbone, unpack_backbone
 from cat2real.model.devices import choose_device
 from cat2real.model.files import Record, read_file, refusing_damage, save_file
-from cat2real.shelves.network import Head, patch_features
+from cat2real.shelves.network import Boxes, Head, patch_features, taps_of
+from cat2real.shelves.rails import find_rails
 
-VERSION = 1
+VERSION = 2
 # These were chosen on the training and validation photos of drinks shelves. Sizes are in pixels of a look.
 CONFIDENCE, CONFIDENCE_WITH_PHOTOS = 0.5, 0.44  # real photos teach it to doubt what only looks like a product
 LOWEST = 0.05  # the confidence below which no box is given at all
 FIRST_LOOK, SHORTER_SIDE = 300_000, 380  # its pixels; and its least height, for a panorama
 MOST_PIXELS = 5_000_000  # of any look
 SMALL, LARGE = 36, 64  # a product's size outside which the photo is scaled anew
-FURTHER_LOOKS = 0.84, 0.7  # their scales, against the first
+GAP_CONFIDENCE = 0.38
+GLANCE, FEW_RAILS, CLEARLY = 120_000, 0.025, 1.5  # see `upright_turn`
 TILE, OVERLAP = 840, 168  # attention is quadratic, so a larger look is taken in tiles
 SAME_BOX, WITHIN = 0.35, 0.75  # the IoU of two boxes on one product; the share of a part that lies in its whole
 
@@ -35,6 +39,24 @@ SAME_BOX, WITHIN = 0.35, 0.75  # the IoU of two boxes on one product; the share 
 class Found(NamedTuple):
     box: Box
     confidence: float
+
+
+class Survey(NamedTuple):
+    """What a photo shows, in pixels of the photo once it has been given its turn."""
+
+    turn: int  # degrees anticlockwise; 0 unless the photo lay on its side, with no tag that says so
+    size: tuple[int, int]
+    products: list[Found]  # the most confident first
+    gaps: list[Found]
+    rails: np.ndarray  # see rails.py
+
+    def in_file(self, box: Box) -> Box:
+        """Where a viewer shows this box."""
+        return turned(box, -self.turn, self.size)
+
+    def upright(self, box: Box) -> Box:
+        """The reverse."""
+        return turned(box, self.turn, self.size if self.turn % 180 == 0 else (self.size[1], self.size[0]))
 
 
 class Tile(NamedTuple):
@@ -50,55 +72,63 @@ class Detector:
         self.backbone, self.head, self.confidence = backbone, head.to(backbone.mean.device).eval(), confidence
         self.patch: int = backbone.model.config.patch_size
 
-    def detect(self, source: Source, confidence: float | None = None) -> list[Found]:
-        """Boxes in pixels of the upright photo, the most confident first."""
+    @property
+    def knows_shelves(self) -> bool:
+        """Whether it has learnt rails and gaps."""
+        return bool(self.head.answer.weight[5:].any())
+
+    def survey(self, source: Source, confidence: float | None = None) -> Survey:
         origin = origin_of(source)
-        width, height = origin.size if isinstance(origin, Image.Image) else read_header(origin).size
-        largest = math.sqrt(MOST_PIXELS / (width * height))
+        size = origin.size if isinstance(origin, Image.Image) else read_header(origin).size
+        area = size[0] * size[1]
 
-        def look(scale: float, mirrored: bool = False) -> Tensor:
-            across, down = (
-                max(2, round(side * min(scale, largest) / self.patch)) * self.patch for side in (width, height)
-            )
+        def look(scale: float, turn: int) -> Tensor:
+            scale = min(scale, math.sqrt(MOST_PIXELS / area))
+            across, down = (max(2, round(side * scale / self.patch)) * self.patch for side in size)
             photo = origin if isinstance(origin, Image.Image) else decode(origin, max(across, down))
-            return self.look(np.array(photo.resize((across, down), Image.Resampling.BICUBIC, reducing_gap=3)), mirrored)
+            photo = photo.resize((across, down), Image.Resampling.BICUBIC, reducing_gap=3)
+            return self.look(np.array(photo.rotate(turn, expand=True)))
 
-        # A first look tells how large the products are. Looks at several scales err differently, so they are averaged.
-        scale = min(largest, max(math.sqrt(FIRST_LOOK / (width * height)), SHORTER_SIDE / min(width, height)))
-        looks = [look(scale)]
-        boxes, scores = boxes_in(looks, width, height)
-        sizes = box_area(boxes[scores > 0.8 * CONFIDENCE]).sqrt() * scale
-        size = float(sizes.median()) if len(sizes) else SMALL
-        if size < SMALL and len(sizes) >= 20:  # a few specks are no reason to look closer
-            looks = [look(scale * min(3, 1.1 * SMALL / size), mirrored=True), *(looks if size > 0.75 * SMALL else [])]
-        else:
-            if size > LARGE:
-                scale *= max(0.4, LARGE / size)
-                looks = [look(scale)]
-            looks += [look(scale * factor, mirrored=i % 2 == 0) for i, factor in enumerate(FURTHER_LOOKS)]
+        scale = min(math.sqrt(MOST_PIXELS / area), max(math.sqrt(FIRST_LOOK / area), SHORTER_SIDE / min(size)))
+        looks, turn = [look(scale, 0)], 0
+        if self.knows_shelves and looks[0][10].square().mean() < FEW_RAILS:
+            glance = scale * math.sqrt(GLANCE / FIRST_LOOK)
+            turn = upright_turn({turn: look(glance, turn) for turn in (0, 90, 180, 270)})
+            looks = [look(scale, turn)] if turn else looks
+        upright = size if turn % 180 == 0 else (size[1], size[0])
 
-        boxes, scores = boxes_in(looks, width, height)
-        boxes, least = boxes.round(), self.confidence if confidence is None else confidence
-        kept = (scores >= least) & (boxes[:, 2:] - boxes[:, :2] >= 2).all(dim=1)
-        pairs = zip(boxes[kept].tolist(), scores[kept].tolist(), strict=True)
-        return [Found(tuple(box), round(score, 4)) for box, score in pairs]
+        # The first look tells how large the products are, and so whether another is needed.
+        sizes = [math.sqrt((x2 - x1) * (y2 - y1)) * scale for (x1, y1, x2, y2), _ in found_in(looks[0], upright, 0.4)]
+        usual = float(np.median(sizes)) if sizes else SMALL
+        if usual < SMALL and len(sizes) >= 20:  # a few specks are no reason to look closer
+            looks = [look(scale * min(3, 1.1 * SMALL / usual), turn), *(looks if usual > 0.75 * SMALL else [])]
+        elif usual > LARGE:
+            looks = [look(scale * max(0.4, 0.85 * LARGE / usual), turn), *(looks if usual < 1.5 * LARGE else [])]
+        cells = torch.cat([interpolate(part[None], looks[0].shape[1:], mode="bilinear") for part in looks]).mean(dim=0)
+
+        products = found_in(cells, upright, self.confidence if confidence is None else confidence)
+        sure = [box for box, chance in products if chance >= min(self.confidence, products[0].confidence)]
+        rails = find_rails(cells[10].numpy(), sure, upright)
+        return Survey(turn, upright, products, found_in(cells[5:], upright, GAP_CONFIDENCE), rails)
+
+    def boxes_to_learn_from(self, photo: Picture) -> list[Box]:
+        if (seen := self.survey(photo)).turn:
+            note(f"{photo.path} lies on its side, and is left out: turn it upright")
+        return [] if seen.turn else [found.box for found in seen.products]
 
     @torch.no_grad()
-    def look(self, pixels: np.ndarray, mirrored: bool) -> Tensor:
-        """[5, rows, columns]: each cell's confidence, and that times its box in fractions of the photo."""
+    def look(self, pixels: np.ndarray) -> Tensor:
+        """[11, rows, columns]: `weighted_boxes` of the products and of the gaps, and the chance of a rail."""
         photo, (height, width) = torch.from_numpy(pixels), pixels.shape[:2]
-        photo = photo.flip(1) if mirrored else photo
-        cells = torch.empty(5, 2 * height // self.patch, 2 * width // self.patch)
+        cells = torch.empty(11, 2 * height // self.patch, 2 * width // self.patch)
         for down, across in product(self.tiles(height), self.tiles(width)):
             features = patch_features(self.backbone, photo[None, down.pixels, across.pixels])
-            logits, boxes = (output[0].cpu() for output in self.head(features))
-            corner = torch.tensor([across.pixels.start, down.pixels.start] * 2)
-            boxes = (boxes + corner) / torch.tensor([width, height] * 2)
-            if mirrored:
-                boxes = torch.stack([1 - boxes[:, 2], boxes[:, 1], 1 - boxes[:, 0], boxes[:, 3]], dim=1)
-            tile = torch.cat([torch.ones(1, len(boxes)), boxes.T]) * logits.sigmoid()
-            cells[:, down.cells, across.cells] = tile.view(5, 2 * features.shape[2], -1)[:, down.own, across.own]
-        return cells.flip(2) if mirrored else cells
+            *kinds, rails = self.head(features)
+            corner = across.pixels.start, down.pixels.start
+            parts = [weighted_boxes(kind, corner, (width, height)) for kind in kinds]
+            tile = torch.cat([*parts, rails.sigmoid().cpu()])
+            cells[:, down.cells, across.cells] = tile.view(11, 2 * features.shape[2], -1)[:, down.own, across.own]
+        return cells
 
     def tiles(self, length: int) -> list[Tile]:
         """Along one side. A tile sees a little more than the stretch that it answers for."""
@@ -111,20 +141,35 @@ class Detector:
         return tiles
 
 
-def boxes_in(looks: list[Tensor], width: int, height: int) -> tuple[Tensor, Tensor]:
-    """The boxes that the mean of these looks gives, in pixels of the photo, and their confidences."""
-    aligned = [interpolate(cells[None], looks[0].shape[1:], mode="bilinear")[0] for cells in looks]
-    cells = torch.stack(aligned).mean(dim=0).flatten(1).T
+def weighted_boxes(found: Boxes, corner: tuple[int, int], size: tuple[int, int]) -> Tensor:
+    """[5, cells] of one tile: each cell's confidence, and that times its box in fractions of the photo."""
+    boxes = (found.corners[0].cpu() + torch.tensor(corner * 2)) / torch.tensor(size * 2)
+    return torch.cat([torch.ones(1, len(boxes)), boxes.T]) * found.logits.sigmoid().cpu()
+
+
+def upright_turn(glances: dict[int, Tensor]) -> int:
+    """The head has seen only upright shelves. So turn a photo if that clearly gives more rails and surer products."""
+    products = {turn: float(cells[0].pow(4).mean()) for turn, cells in glances.items()}
+    merit = {turn: products[turn] * (FEW_RAILS + float(cells[10].square().mean())) for turn, cells in glances.items()}
+    best = max((turn for turn in glances if products[turn] >= products[0]), key=merit.__getitem__)
+    return best if merit[best] > CLEARLY * merit[0] and glances[best][10].square().mean() > FEW_RAILS / 2 else 0
+
+
+def found_in(look: Tensor, size: tuple[int, int], least: float) -> list[Found]:
+    """From `weighted_boxes` of a whole look to boxes in pixels of the photo."""
+    cells = look[:5].flatten(1).T
     cells = cells[cells[:, 0] > LOWEST]
-    boxes = (cells[:, 1:] / cells[:, :1]).clamp(0, 1) * torch.tensor([width, height] * 2)
-    return one_for_each(boxes, cells[:, 0])
+    boxes, scores = one_for_each((cells[:, 1:] / cells[:, :1]).clamp(0, 1) * torch.tensor(size * 2), cells[:, 0], least)
+    boxes = boxes.round()
+    kept = (boxes[:, 2:] - boxes[:, :2] >= 2).all(dim=1)
+    return [Found(tuple(box), round(s, 4)) for box, s in zip(boxes[kept].tolist(), scores[kept].tolist(), strict=True)]
 
 
-def one_for_each(boxes: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
+def one_for_each(boxes: Tensor, scores: Tensor, least: float = 0) -> tuple[Tensor, Tensor]:
     """Keep each product's best box, moved to the mean of those that agree with it. Drop parts of a surer product."""
     best = scores.topk(min(len(scores), 30_000)).indices
     boxes, scores = boxes[best], scores[best]
-    kept = nms(boxes, scores, SAME_BOX)[:3000]
+    kept = nms(boxes[scores >= least], scores[scores >= least], SAME_BOX)[:3000]
     votes = [(box_iou(part, boxes) > 0.6) * scores**2 for part in boxes[kept].split(256)]
     merged = torch.cat([weights @ boxes / weights.sum(dim=1, keepdim=True).clamp(min=1e-9) for weights in votes])
     sides = torch.minimum(merged[:, None, 2:], merged[:, 2:]) - torch.maximum(merged[:, None, :2], merged[:, :2])
@@ -143,10 +188,15 @@ def save_detector(path: Path, detector: Detector, record: Record) -> None:
     save_file(path, "detector", VERSION, record | content)
 
 
-def load_detector(path: Path, device: str | None = None) -> Detector:
+def load_detector(path: Path, device: str | None = None, arithmetic: str | None = None) -> Detector:
     content = read_file(path, "detector", VERSION)
     with refusing_damage(path, "detector"):
         backbone = unpack_backbone(content).to(choose_device(device))
-        head = new_head(backbone).requires_grad_(False)
-        head.load_state_dict(content["head"])
-        return Detector(backbone, head, content["confidence"])
+        head, weights = new_head(backbone).requires_grad_(False), content["head"]
+        if content["version"] == 1:  # it finds no gap and no rail
+            weights["answer.weight"] = pad(weights["answer.weight"], (0, 0, 0, 0, 0, 0, 0, 6))
+            weights["answer.bias"] = pad(weights["answer.bias"], (0, 6), value=-20)
+        head.load_state_dict(weights)
+    name = cheapest(backbone) if arithmetic in (None, "auto") else arithmetic
+    use_arithmetic(backbone, name, taps_of(backbone)[-1], any_size=True)
+    return Detector(backbone, head, content["confidence"])

@@ -88,6 +88,14 @@ def draw_guard(image: Image.Image, rng: Generator, base: float, height: float) -
     draw.line((0, base - height, image.width, base - height), (*paint, 220), int(rng.integers(1, 4)))
 
 
+def draw_wire(image: Image.Image, rng: Generator, pitch: float) -> None:
+    draw, paint = ImageDraw.Draw(image, "RGBA"), (*colour(rng, 70, 230, 6), int(rng.integers(90, 256)))
+    for x in np.arange(0, image.width, pitch):
+        draw.line((x, 0, x, image.height), paint)
+    for y in np.arange(0, image.height, pitch):
+        draw.line((0, y, image.width, y), paint)
+
+
 def draw_rail(image: Image.Image, rng: Generator, top: float, height: float, paint: Colour, pack: float) -> None:
     """A shelf's front edge, with its price tags. `pack` is the size of a product."""
     image.paste(surface(rng, (image.width, max(2, int(height))), paint), (0, int(top)))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cat2real.data.pictures import Box
+from cat2real.shelves.rails import rails_above
 
 
 class ShelfPosition(NamedTuple):
@@ -15,10 +16,20 @@ class ShelfPosition(NamedTuple):
     position: int
 
 
-def places(boxes: Sequence[Box]) -> list[ShelfPosition]:
-    """Products of one shelf differ in height, but stand on one line. A photo may be askew, so that line may slope."""
+def places(boxes: Sequence[Box], rails: np.ndarray | None = None) -> list[ShelfPosition]:
+    """The shelves lie between the rails, if those are known. The first row is the highest that has a box."""
     if not boxes:
         return []
+    rows = rows_of_boxes(boxes) if rails is None or not len(rails) else rails_above(boxes, rails)
+    positions = np.empty_like(rows)
+    for row in set(rows):
+        from_left = sorted(np.flatnonzero(rows == row), key=lambda i: boxes[i][0] + boxes[i][2])
+        positions[from_left] = np.arange(len(from_left))
+    return list(map(ShelfPosition, (rows - rows.min() + 1).tolist(), (positions + 1).tolist()))
+
+
+def rows_of_boxes(boxes: Sequence[Box]) -> np.ndarray:
+    """Products of one shelf differ in height, but stand on one line. A photo may be askew, so that line may slope."""
     left, top, right, bottom = np.array(boxes, float).T
     middle, height = (left + right) / 2, (bottom - top).clip(min=1)
     level = bottom - slope(middle, bottom, height) * middle
@@ -45,12 +56,8 @@ def places(boxes: Sequence[Box]) -> list[ShelfPosition]:
         else:
             shelves.append(row)
     shelves.sort(key=lambda shelf: np.median(level[shelf]))
-    found = {
-        i: ShelfPosition(number, position)
-        for number, shelf in enumerate(shelves, 1)
-        for position, i in enumerate(sorted(shelf, key=lambda i: middle[i]), 1)
-    }
-    return [found[i] for i in range(len(boxes))]
+    number = {i: row for row, shelf in enumerate(shelves) for i in shelf}
+    return np.array([number[i] for i in range(len(boxes))])
 
 
 def slope(middle: np.ndarray, bottom: np.ndarray, height: np.ndarray) -> float:

@@ -13,6 +13,7 @@ import torch
 from numpy.random import Generator
 from PIL import Image
 from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits
 
 from cat2real.errors import UserError
 from cat2real.feedback import note, progress
@@ -21,19 +22,22 @@ from cat2real.model.encoder import fingerprint
 from cat2real.model.files import ResumeFile, plain_values
 from cat2real.shelves.compose import Shelf
 from cat2real.shelves.detector import Detector, new_head
-from cat2real.shelves.network import Head, detection_loss, patch_features
+from cat2real.shelves.network import Boxes, Head, detection_loss, patch_features
 from cat2real.shelves.photos import Photo
 from cat2real.sources import package_fingerprint
 from cat2real.streams import in_threads
 
 BATCH, RECENT = 6, 600  # shelves in a step, and how many of the last they are drawn from
 RATE, WEIGHT_DECAY, DROPOUT = 3e-3, 0.05, 0.1
+GAP_WEIGHT, RAIL_WEIGHT = 1.0, 0.5  # of their losses, against the products'
 
 
 class Example(NamedTuple):
     features: Tensor
     boxes: Tensor
     known: Tensor | None
+    gaps: Tensor | None
+    rails: Tensor | None  # the share of each cell that they cover
 
 
 def identify(backbone: Backbone, packs: Sequence[Image.Image], photos: Sequence[Photo], steps: int, seed: int) -> str:
@@ -85,16 +89,24 @@ def rate_factor(share_done: float) -> float:
 def examples(backbone: Backbone, shelves: Iterator[Shelf]) -> Iterator[Example]:
     for shelf in shelves:
         features = patch_features(backbone, torch.from_numpy(np.array(shelf.image))[None])
-        known = None if shelf.known is None else features.new_tensor(shelf.known)
-        yield Example(features.half(), features.new_tensor(shelf.boxes), known)
+        cells = 2 * features.shape[3], 2 * features.shape[2]
+        rails = np.ravel(shelf.rails.resize(cells, Image.Resampling.BOX)) / 255 if shelf.rails else None
+        marks = (None if part is None else features.new_tensor(part) for part in (shelf.known, shelf.gaps, rails))
+        yield Example(features.half(), features.new_tensor(shelf.boxes), *marks)
 
 
 def learn(head: Head, batch: list[Example], rng: Generator) -> float:
     """Leave the gradient of the batch's loss in the head. Features are dropped at random, so that it leans on none."""
     features = torch.cat([example.features for example in batch]).float()
     kept = rng.random((*features.shape[:2], 1, 1)) >= DROPOUT
-    logits, boxes = head(features * torch.from_numpy(kept / (1 - DROPOUT)).float().to(features.device))
-    loss = detection_loss(logits, boxes, head.centres(features), [e.boxes for e in batch], [e.known for e in batch])
+    seen = head(features * torch.from_numpy(kept / (1 - DROPOUT)).float().to(features.device))
+    centres = head.centres(features)
+    loss = detection_loss(seen.products, centres, [e.boxes for e in batch], [e.known for e in batch])
+    for example, logits, corners, rails in zip(batch, *seen.gaps, seen.rails, strict=True):
+        if example.gaps is not None and example.rails is not None:
+            of_gaps = detection_loss(Boxes(logits[None], corners[None]), centres, [example.gaps], [None])
+            of_rails = binary_cross_entropy_with_logits(rails, example.rails)
+            loss = loss + (GAP_WEIGHT * of_gaps + RAIL_WEIGHT * of_rails) / len(batch)
     loss.backward()
     if not torch.nn.utils.clip_grad_norm_(head.parameters(), 1.0).isfinite():
         raise UserError("the detector's gradients are not finite: the backbone's weights are broken")

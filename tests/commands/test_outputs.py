@@ -3,8 +3,9 @@
 import shutil
 import tempfile
 
+import openpyxl
 import pytest
-from kit import call, encoder_of, write_csv
+from kit import call, encoder_of, shelf_of, write_csv
 
 from cat2real import UserError
 from cat2real.data.writing import whole_file, write_text
@@ -80,3 +81,46 @@ def test_a_checkpoint_needs_no_temporary_folder_and_maps_no_file(models, tmp_pat
     monkeypatch.setattr("safetensors.torch.safe_open", None)  # Windows cannot delete what this has mapped
     save_checkpoint(tmp_path / "enc.pt", encoder, {})
     assert [path.name for path in tmp_path.iterdir()] == ["enc.pt"]
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.jsonl", "out.xlsx"])
+@pytest.mark.parametrize("line", FLAGS[2:6:2] + FLAGS[5:6])
+def test_an_output_to_which_the_user_has_added_is_kept(run, tmp_path, line, name):
+    line += " --confidence 0.01 " + line.split()[-1] if "detect " in line else ""
+    for _ in range(2):
+        run(line.replace("--out --conf", "--conf"), out := tmp_path / name)
+    if name.endswith("xlsx"):
+        book = openpyxl.load_workbook(out)
+        book.active.cell(1, 40, "checked")
+        book.save(out)
+    else:
+        first, *rest = out.read_text().splitlines()
+        first = first[:-1] + ', "checked": "yes"}' if name.endswith("jsonl") else first + ",checked"
+        out.write_text("\n".join([first, *rest, ""]))
+    before = out.read_bytes()
+    with pytest.raises(UserError, match="write to another file"):
+        run(line.replace("--out --conf", "--conf"), out)
+    assert out.read_bytes() == before
+
+
+def test_an_output_is_what_its_name_says(run, tmp_path):
+    run(FLAGS[2], tmp_path / "out.tsv")
+    run(FLAGS[2], tmp_path / "out.xlsx")
+    header = ["image", "status", "product_id"]
+    assert (tmp_path / "out.tsv").read_text().split("\t")[:3] == header
+    assert [cell.value for cell in openpyxl.load_workbook(tmp_path / "out.xlsx").active[1]][:3] == header
+    for line, name in ((FLAGS[2], "out.html"), (FLAGS[2], "out.xls"), (FLAGS[3], "out.pdf"), (FLAGS[0], "out.csv")):
+        with pytest.raises(UserError, match="cannot be written as"):
+            run(line, tmp_path / name)
+
+
+def test_our_pictures_are_no_photos_and_none_is_stale(shop, detector, tmp_path):
+    (photos := tmp_path / "photos").mkdir()
+    for name in ("a", "b"):
+        shelf_of([0, 2])[0].save(photos / f"{name}.png")
+    for flags in (["--pictures", photos / "labelled"], ["--pictures", photos / "labelled"], []):
+        rows = shop.predict("--detector", detector, photos, "--confidence", 0.05, *flags)
+        assert {row["image"] for row in rows} == {str(photos / "a.png"), str(photos / "b.png")}
+    (photos / "b.png").write_text("torn")
+    shop.predict("--detector", detector, photos, "--pictures", photos / "labelled")
+    assert [path.name for path in (photos / "labelled").iterdir()] == ["a.png.labelled.jpg"]

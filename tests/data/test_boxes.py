@@ -159,3 +159,44 @@ def test_a_label_studio_polygon_gives_the_box_around_it(tmp_path):
     )
     ((picture, *_),) = read_boxes(tmp_path / "tasks.json")
     assert picture.product == "milk" and picture.box == pytest.approx((20, 10, 100, 80))
+
+
+def test_a_table_with_no_header(tmp_path):
+    Image.new("RGB", (400, 300)).save(tmp_path / "a.jpg")
+    (tmp_path / "boxes.csv").write_text("a.jpg,10,20,110,220,object,400,300\na.jpg,120,20,200,220,object,400,300\n")
+    assert [row.picture.box for row in read_boxes(tmp_path / "boxes.csv")] == [(10, 20, 110, 220), (120, 20, 200, 220)]
+    (tmp_path / "boxes.csv").write_text("a.jpg,10,20,110,220\n")
+    with pytest.raises(UserError, match="has no header: add a first line"):
+        read_boxes(tmp_path / "boxes.csv")
+
+
+@pytest.mark.parametrize("source", ["coco.json", "labels", "voc", "studio.json"])
+def test_a_photo_with_no_products_is_part_of_the_truth(tmp_path, source):
+    box = dict(x=25, y=25, width=25, height=25)
+    files = {
+        "labels/a.txt": "0 0.375 0.375 0.25 0.25",
+        "voc/a.xml": "<annotation><filename>a.jpg</filename><object><bndbox><xmin>51</xmin><ymin>51</ymin>"
+        "<xmax>100</xmax><ymax>100</ymax></bndbox></object></annotation>",
+        "voc/b.xml": "<annotation><filename>b.jpg</filename></annotation>",
+        "coco.json": json.dumps(
+            dict(
+                images=[dict(id=1, file_name="a.jpg"), dict(id=2, file_name="b.jpg")],
+                annotations=[dict(image_id=1, bbox=[50] * 4)],
+            )
+        ),
+        "studio.json": json.dumps(
+            [
+                dict(data={"image": name}, annotations=done)
+                for name, done in (
+                    ("a.jpg", [{"result": [{"value": box}]}]),
+                    ("b.jpg", [{"result": []}]),
+                    ("c.jpg", []),
+                )
+            ]
+        ),
+    }
+    for name, text in (files | {"images/a.jpg": "", "images/b.jpg": ""}).items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text) if text else Image.new("RGB", (200, 200)).save(tmp_path / name)
+    found = {row.picture.path[-5:]: row.picture.box for row in read_boxes(tmp_path / source, with_empty=True)}
+    assert found == {"a.jpg": (50, 50, 100, 100), "b.jpg": None} and len(read_boxes(tmp_path / source)) == 1

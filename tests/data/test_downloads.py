@@ -1,15 +1,18 @@
 """Image URLs, against a server of our own on loopback. Other addresses are only ever given to the check."""
 
 import io
+import os
 import socket
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
+import httpx
 import pytest
 from kit import pattern, write_csv
 
-from cat2real import Recognizer
+from cat2real import Recognizer, UserError
 from cat2real.data.catalogs import read_catalog
 from cat2real.data.downloads import fetching, read_record
 from cat2real.data.tables.reading import Reading
@@ -124,3 +127,75 @@ def test_a_damaged_copy_or_record_is_not_trusted(tmp_path, record):
     assert read_record(tmp_path / "copy")["conditions"] == {"If-None-Match": "a"}
     (tmp_path / "copy.json").write_text(record)
     assert read_record(tmp_path / "copy") == {}
+
+
+def test_a_repointed_redirect_is_fetched_anew(server, tmp_path):
+    server.plans |= {"/a": [image(1)], "/b": [(200, image(1)[1], image(2)[2])]}  # another picture, with the same ETag
+    write_csv(tmp_path / "catalog.csv", [["product_id", "image"], [1, f"{server.url}/latest"]])
+    for target, seed in (("/a", 1), ("/a", 1), ("/b", 2)):
+        server.plans["/latest"] = [(302, {"Location": target}, b"")]
+        (copy,) = read_catalog(tmp_path, Reading(allow_host=["127.0.0.1"]), refresh=True).images
+        assert Path(copy.path).read_bytes() == image(seed)[2]
+    assert [status for path, status, _ in server.served if path != "/latest"] == [200, 304, 200]
+
+
+def test_a_long_retry_after_holds_for_the_whole_host(server):
+    server.plans = {f"/{i}": [(429, {"Retry-After": "300"}, b"")] for i in range(5)}
+    with fetching.Fetcher(["127.0.0.1"]) as fetcher:
+        for i in range(5):
+            with pytest.raises(UserError, match="429|left alone"):
+                fetcher.fetch(f"{server.url}/{i}", {})
+    assert len(server.served) == 1
+
+
+@pytest.fixture
+def proxied(server, monkeypatch):
+    """Our server is the proxy, and no name but its own can be resolved."""
+
+    def resolve(host, *args, real=socket.getaddrinfo, **options):
+        if host != "127.0.0.1":
+            raise socket.gaierror("unknown")
+        return real(host, *args, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", resolve)
+    for name in [name for name in os.environ if name.casefold().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("http_proxy", server.url)
+    return server
+
+
+def test_names_that_only_the_proxy_can_resolve(proxied, tmp_path, monkeypatch):
+    monkeypatch.setenv("no_proxy", "fd00::/8,10.0.0.0/8,.own.test")
+    proxied.plans["http://shop.test/0"] = [image(0)]
+    assert not problem(tmp_path, "http://shop.test/0", allowed=())
+    assert "--allow-host intranet" in problem(tmp_path, "http://intranet/0", allowed=())
+    direct = ["http://[fd00::1]/", "http://10.1.2.3/", "http://a.own.test/"]
+    assert [fetching.proxy_for(httpx.URL(url)) for url in [*direct, "http://shop.test"]] == [None] * 3 + [proxied.url]
+
+
+def test_a_socks_proxy_is_used_or_refused_with_the_reason(proxied, tmp_path, monkeypatch):
+    monkeypatch.setattr(fetching, "SILENCE", 0.1)
+    with socket.create_server(("127.0.0.1", 0)) as socks:
+        monkeypatch.setenv("http_proxy", f"socks5://127.0.0.1:{socks.getsockname()[1]}")
+        threading.Thread(target=lambda: [socks.accept()[0].close() for _ in range(3)], daemon=True).start()
+        assert "cannot be fetched" in problem(tmp_path, "http://shop.test/0")
+    monkeypatch.setenv("http_proxy", "socks4://127.0.0.1:1")
+    with pytest.raises(UserError, match="proxy variables"):
+        problem(tmp_path, "http://shop.test/0")
+
+
+def test_a_login_page_at_every_address_is_no_quiet_night(server, shop):
+    shop.edit(lambda rows: [row | {"image": f"{server.url}/{i}"} for i, row in enumerate(rows)])
+    shop.index("--allow-host", "127.0.0.1")
+    before, server.plans = shop.file.read_bytes(), {f"/{i}": [(200, {}, b"<html>Log in</html>")] for i in range(12)}
+    with pytest.raises(UserError, match="no readable image"):
+        shop.index()
+    assert shop.file.read_bytes() == before
+
+
+def test_signed_addresses_leave_no_old_downloads(server, shop, tmp_path):
+    for night in range(3):
+        server.plans |= {f"/{i}?{night}": [image(i)] for i in range(12)}
+        shop.edit(lambda rows, n=night: [row | {"image": f"{server.url}/{i}?{n}"} for i, row in enumerate(rows)])
+        shop.index("--allow-host", "127.0.0.1")
+    assert len(list((tmp_path / "cache/downloads").glob("*/*"))) == 2 * 12

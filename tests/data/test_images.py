@@ -1,7 +1,9 @@
 """Images as design tools and phones save them."""
 
 import struct
+import time
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ from kit import pattern
 from PIL import Image, ImageCms, ImageOps, PngImagePlugin, TiffImagePlugin
 
 from cat2real.data import images
-from cat2real.data.images import load_image, pad_to_square
+from cat2real.data.images import decoding, load_image, pad_to_square
 from cat2real.data.pictures import BadImage, Picture
 from cat2real.streams import in_threads
 
@@ -199,3 +201,29 @@ def test_float_and_32_bit_grey(tmp_path, kind, white):
     grey = pattern(0).convert("L")
     Image.fromarray((np.array(grey) * (white / 255)).astype(kind)).save(tmp_path / "a.tif")
     assert_like(pixels(tmp_path / "a.tif"), grey.convert("RGB"))
+
+
+@pytest.mark.parametrize("name, orientation", [("a.jpg", 1), ("a.jpg", 6), ("a.png", 1)])
+def test_a_huge_photo_is_held_smaller_and_its_boxes_still_fit(tmp_path, monkeypatch, name, orientation):
+    monkeypatch.setattr(decoding, "MOST_HELD", 40_000)
+    photo, exif = Image.new("RGB", (800, 600), "blue"), Image.Exif()
+    photo.paste("red", (400, 80, 720, 240))
+    exif[274] = orientation
+    (photo.rotate(90, expand=True) if orientation == 6 else photo).save(tmp_path / name, exif=exif, quality=95)
+    held = decoding.decode(str(tmp_path / name))
+    assert held.size == (200, 150) and decoding.full_size(held) == (800, 600)
+    crop = load_image(Picture(str(tmp_path / name), (400, 80, 720, 240)), 32)
+    assert crop.size == (32, 16) and np.mean(crop, axis=(0, 1)) == pytest.approx([255, 0, 0], abs=12)
+
+
+def test_threads_stay_within_the_allowance():
+    allowance, held = decoding.Allowance(10), []
+
+    def take(amount):
+        with allowance.of(amount):
+            held.append((amount, allowance.taken))
+            time.sleep(0.002)
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(take, [4, 3, 25, 6] * 10))
+    assert len(held) == 40 and all(taken <= max(10, amount) for amount, taken in held)

@@ -6,6 +6,7 @@ import os
 import random
 import shutil
 
+import openpyxl
 import pytest
 from kit import call, edit_csv, make_data, read_csv, stage1_flags, write_csv, write_workbook
 
@@ -58,7 +59,8 @@ def test_any_way_of_saving_reads_the_same(tmp_path, seed):
         writer.writerow(row.get(column, "9,90") for column in columns)
         writer.writerows(rng.choice([[], [], [[]], [[""] * 4]]))
     (tmp_path / "t.csv").write_bytes(text.getvalue().encode(rng.choice(["utf-8", "utf-8-sig", "utf-16", "cp1252"])))
-    assert [row.values for row in read_table(tmp_path / "t.csv", ["product_id", "image"])] == rows
+    found = read_table(tmp_path / "t.csv", ["product_id", "image"], Reading(encoding="cp1252"))
+    assert [row.values for row in found] == rows
 
 
 def test_values_as_typed(tmp_path):
@@ -260,3 +262,44 @@ def test_a_variant_row_with_no_image_is_ignored(data):
     assert len(loaded.catalog.images) == 12 and [(p.product, p.problem) for p in loaded.lost] == [
         ("x", "no image is named")
     ]
+
+
+def test_a_chinese_table_in_gbk(tmp_path):
+    (tmp_path / "catalog.csv").write_bytes(
+        "product_id,image,name\n牛奶一,a.jpg,蒙牛纯牛奶\n可乐二,b.jpg,可口可乐\n".encode("gbk")
+    )
+    assert read_catalog(tmp_path).names == {"牛奶一": "蒙牛纯牛奶", "可乐二": "可口可乐"}
+
+
+def test_a_workbooks_number_is_read_as_it_is_shown(tmp_path):
+    book = openpyxl.Workbook()
+    for line, row in enumerate([["product_id", "image"], [731001, "a.jpg"], [12, "b.jpg"], [5, "c.jpg"]], 3):
+        for column, value in enumerate(row, 2):
+            book.active.cell(line, column, value)
+    book.active["B4"].number_format, book.active["B5"].number_format = "0000000", "0000000000000"
+    book.save(tmp_path / "catalog.xlsx")
+    assert read_catalog(tmp_path).ids == ["0731001", "0000000000012", "5"]
+
+
+def test_a_barcode_is_the_same_in_any_of_its_lengths(tmp_path, data):
+    known = ["04006381333931", "036000291452"]
+    assert read_ids(table(tmp_path, "4006381333931\n0036000291452\n"), known) == set(known)
+    with pytest.raises(UserError, match="spreadsheet"):
+        read_ids(table(tmp_path, "36000291452\n"), known)
+    for name, barcode in (("catalog.csv", known[0]), ("queries.csv", "4006381333931")):
+        edit_csv(
+            data / name, lambda rows, b=barcode: [r | {"product_id": b} if r["product_id"] == "p0" else r for r in rows]
+        )
+    assert [crop.problem for crop in load_data(data).crops["train"] if crop.product == known[0]] == [""] * 6
+
+
+def test_two_products_with_one_id_are_never_merged_in_silence(tmp_path, notes):
+    rows = [
+        ["Handle", "Title", "Variant SKU", "Image Src"],
+        ["milk", "Milk", "7", "a.jpg"],
+        ["jam", "Jam", "7", "b.jpg"],
+    ]
+    write_csv(tmp_path / "catalog.csv", rows)
+    assert read_catalog(tmp_path).names == {"7": "Milk", "jam": "Jam"} and "two products have the id 7" in notes.text
+    write_csv(tmp_path / "catalog.csv", [["product_id", "name", "image"], [7, "Milk", "a.jpg"], [7, "Jam", "b.jpg"]])
+    assert read_catalog(tmp_path).ids == ["7"] and "a second name" in notes.text

@@ -100,3 +100,10 @@ def test_an_empty_or_missing_folder_among_the_inputs_stops_predict(shop, tmp_pat
     for folder in ("empty", "store.2027-01-01"):
         with pytest.raises(UserError, match=folder):
             shop.predict("p0-8", tmp_path / folder)
+
+
+def test_the_note_on_a_shared_packshot_gives_the_total(shop):
+    shop.edit(lambda rows: rows + [rows[0] | {"product_id": f"twin{i}"} for i in range(11)])
+    shop.index()
+    (row,) = shop.predict("p0-front")
+    assert row["note"].endswith("and 4 more of the 12 products that have it")

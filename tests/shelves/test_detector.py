@@ -22,7 +22,7 @@ from cat2real.shelves import detector as detector_module
 from cat2real.shelves.detector import Detector, load_detector, one_for_each
 from cat2real.shelves.examples import window
 from cat2real.shelves.layout import places
-from cat2real.shelves.network import Head, detection_loss
+from cat2real.shelves.network import Boxes, Head, Seen, detection_loss
 from cat2real.shelves.photos import Photo, boxed_photos
 
 
@@ -34,7 +34,7 @@ def redness(image, box):
 def test_composed_boxes_lie_on_their_products():
     packs, shares = [Image.new("RGBA", (40, 70), "red")], []
     for seed in range(12):
-        image, boxes, _ = compose.compose_shelf(packs, np.random.default_rng(seed))
+        image, boxes, *_ = compose.compose_shelf(packs, np.random.default_rng(seed))
         assert image.size == (compose.SIDE,) * 2 and (boxes >= 0).all() and (boxes <= compose.SIDE).all()
         shares += [redness(image, box) for box in boxes]
     assert len(shares) > 100 and np.median(shares) > 0.8
@@ -45,7 +45,7 @@ def test_a_window_of_a_real_photo_keeps_its_box(tmp_path, seed):
     photo, box = Image.new("RGB", (900, 600), "green"), np.array([[100.0, 300, 180, 450]])
     photo.paste("red", (100, 300, 180, 450))
     photo.save(tmp_path / "a.png")
-    image, (moved,), (known,) = window(Photo(str(tmp_path / "a.png"), box, box), np.random.default_rng(seed))
+    image, (moved,), (known,), *_ = window(Photo(str(tmp_path / "a.png"), box, box), np.random.default_rng(seed))
     assert redness(image, moved) > 0.85 and known.clip(0, compose.SIDE).tolist() == moved.tolist()
 
 
@@ -54,7 +54,7 @@ def test_where_only_some_products_are_boxed_the_rest_is_not_background():
     outside = (centres > 24).any(dim=1)
     for known, is_pushed_down in ((None, True), (truth, False)):
         logits = torch.zeros(1, len(centres), requires_grad=True)
-        detection_loss(logits, truth.expand(1, len(centres), 4), centres, [truth], [known]).backward()
+        detection_loss(Boxes(logits, truth.expand(1, len(centres), 4)), centres, [truth], [known]).backward()
         assert bool(logits.grad[0, outside].any()) == is_pushed_down and logits.grad[0, 3 * 16 + 3] < 0
 
 
@@ -75,7 +75,8 @@ class SeesRed(Head):
             box = torch.tensor([columns.start, rows.start, columns.stop, rows.stop]).float()
             near = ((centres - (box[:2] + box[2:]) / 2).abs() <= ((box[2:] - box[:2]) / 4).clamp(min=3.5)).all(dim=1)
             logits[near], boxes[near] = 3 if 10 < box[3] - box[1] < 300 else -9, box
-        return logits[None], boxes[None]
+        nothing = torch.full_like(logits[None], -9)
+        return Seen(Boxes(logits[None], boxes[None]), Boxes(nothing, boxes[None]), nothing)
 
 
 @pytest.mark.parametrize(
@@ -105,9 +106,9 @@ def test_any_size_and_rotation_gives_boxes_of_the_upright_photo(tmp_path, monkey
     (photo if orientation == 1 else photo.transpose({3: 3, 6: 2, 8: 4}[orientation])).save(
         tmp_path / "a.jpg", exif=exif
     )
-    found = Detector(backbone, head).detect(tmp_path / "a.jpg")
+    found = Detector(backbone, head).survey(tmp_path / "a.jpg").products
     assert sorted(match_boxes([item.box for item in found], truth, 0.85)) == list(range(len(truth)))
-    assert Detector(backbone, head).detect(Image.new("RGB", size)) == []
+    assert Detector(backbone, head).survey(Image.new("RGB", size)).products == []
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -198,7 +199,7 @@ def test_a_killed_training_resumes_to_the_same_detector(models, data, detector, 
 
 
 def test_a_detector_of_a_later_release_and_a_checkpoint_are_refused(detector, trained, tmp_path):
-    torch.save(torch.load(detector, weights_only=True) | {"version": 2}, tmp_path / "newer.pt")
+    torch.save(torch.load(detector, weights_only=True) | {"version": 3}, tmp_path / "newer.pt")
     for path, cause in ((tmp_path / "newer.pt", "upgrade"), (trained / "enc1.pt", "not a cat2real detector")):
         with pytest.raises(UserError, match=cause):
             load_detector(path)

@@ -20,8 +20,13 @@ from cat2real.data.tables.reading import PLAINLY, Reading, check_size
 from cat2real.errors import UserError
 
 
-def read_boxes(path: Path, root: Path | None = None, reading: Reading = PLAINLY, labelled: bool = False) -> list[Named]:
-    """Photos are looked for in `root`, or else beside the file. Labelled crops may also be whole photos."""
+def read_boxes(
+    path: Path, root: Path | None = None, reading: Reading = PLAINLY, labelled: bool = False, with_empty: bool = False
+) -> list[Named]:
+    """Photos are looked for in `root`, or else beside the file. Labelled crops may also be whole photos.
+
+    `with_empty` adds a row with no box for each photo in which a labelling tool has no product.
+    """
     if not path.exists():
         raise UserError(f"{path}: there is no such file or folder")
     if path.is_file() and path.suffix.casefold() not in (".json", ".xml", ".yaml", ".yml"):
@@ -33,6 +38,8 @@ def read_boxes(path: Path, root: Path | None = None, reading: Reading = PLAINLY,
         raise UserError(
             f"{path} is damaged, or is not COCO, YOLO, Pascal VOC or Label Studio ({error!r:.200})"
         ) from None
+    boxed = {mark.photo for mark in marks if mark.box}
+    marks = [mark for mark in marks if mark.box or (with_empty and mark.photo not in boxed)]
     return list(place_marks(marks, Path(os.path.abspath(root or (path if path.is_dir() else path.parent))), path))
 
 
@@ -53,19 +60,17 @@ def place_marks(marks: Sequence[Mark], root: Path, source: Path) -> Iterator[Nam
         picture = Picture(mark.photo, None, product, i, i + 1, str(source))
         try:
             picture = picture._replace(path=finder.find(mark.photo))
-            picture = picture._replace(box=upright_box(mark, header_of(picture.path)))
+            picture = picture._replace(box=mark.box and upright_box(mark, mark.box, header_of(picture.path)))
         except BadImage as error:
             picture = picture._replace(problem=str(error))
         name = picture.path.removeprefix(f"{root}{os.sep}")
         yield Named(picture, name, {"product_id": product} | ({"split": mark.split} if mark.split else {}), {})
 
 
-def upright_box(mark: Mark, header: Header) -> Box:
+def upright_box(mark: Mark, box: Box, header: Header) -> Box:
     """A tool that ignores rotation tags gives itself away by the size that it states."""
     width, height = mark.frame or header.size
-    x1, y1, x2, y2 = (
-        mark.box if mark.in_fractions else (v / s for v, s in zip(mark.box, (width, height) * 2, strict=True))
-    )
+    x1, y1, x2, y2 = box if mark.in_fractions else (v / s for v, s in zip(box, (width, height) * 2, strict=True))
     shape = width / height / (header.size[0] / header.size[1])
     if abs(shape - 1) > 0.02:
         if header.orientation < 5 or abs(width / height / (header.size[1] / header.size[0]) - 1) > 0.02:

@@ -42,11 +42,13 @@ def read_box_table(path: Path, root: Path, required: Sequence[str], reading: Rea
         refuse_unread_boxes(table, rows, need_boxes)
     used = {i for i, name in enumerate(table.names) if name == "image" or name in required} | set(places)
     extra = [i for i, cell in enumerate(table.header) if cell and i not in used]
-    pictures = []
+    pictures, turns = [], [i for i, cell in enumerate(table.header) if cell == "turn"]  # as `detect` writes it
     for i, (line, values, cells) in enumerate(rows):
         name = values["image"]
         file = name if not name or URL.match(name) else locate(root, name)
         picture = Picture(file, None, values.get("product_id", ""), i, line, str(path))
+        if turns and cells[turns[0]] in ("90", "180", "270"):
+            picture = picture._replace(turn=int(cells[turns[0]]))
         try:
             picture = picture._replace(box=parse_box([cells[place] for place in places], kind))
         except ValueError as error:

@@ -12,7 +12,7 @@ from cat2real.data.annotations.boxes import Named
 from cat2real.data.catalogs import TABLES, data_folder
 from cat2real.data.images.folders import find_file, listing, read_product_folders
 from cat2real.data.pictures import Picture
-from cat2real.data.tables.ids import refuse_altered_ids
+from cat2real.data.tables.ids import catalog_spellings
 from cat2real.data.tables.reading import PLAINLY, Reading
 from cat2real.errors import UserError
 from cat2real.feedback import note
@@ -39,13 +39,24 @@ def read_crops(data: Path, known: Sequence[str], reading: Reading = PLAINLY) -> 
     if not (source := find_crop_table(root) or find_annotation_folder(root)):
         return read_split_folders(root)
     crops = []
-    for picture, _, values, _ in read_boxes(source, root, reading, labelled=True):
+    for picture, _, values, _ in labelled_boxes(source, root, reading, known):
         if "split" in values and values["split"].casefold() not in SPLITS:
             raise UserError(f"{source}, row {picture.line}: split is {values['split']!r}; write train, val or test")
         group = " ".join(values.get("group", "").casefold().split())
         crops.append(Crop(picture, SPLITS.get(values.get("split", "").casefold(), ""), group))
-    refuse_altered_ids(((crop.picture.line, crop.picture.product) for crop in crops), known, source)
     return crops
+
+
+def labelled_boxes(source: Path, root: Path | None, reading: Reading, known: Sequence[str]) -> list[Named]:
+    """With their ids as the catalog spells them."""
+    rows = read_boxes(source, root, reading, labelled=True)
+    spelt = catalog_spellings(((row.picture.line, row.picture.product) for row in rows), known, source)
+    return [
+        row._replace(picture=row.picture._replace(product=product))
+        if (product := spelt.get(row.picture.product))
+        else row
+        for row in rows
+    ]
 
 
 def for_training(rows: list[Named], path: Path) -> list[Picture]:

@@ -20,8 +20,8 @@ SPLIT_FOLDERS = ("train", "val", "valid", "test")
 
 class Mark(NamedTuple):
     photo: str
-    box: Box
-    label: str
+    box: Box | None = None  # None says only that the photo has been gone through
+    label: str = ""
     frame: tuple[float, float] | None = None  # the size that the tool took the photo to have
     in_fractions: bool = False
     split: str = ""
@@ -35,6 +35,9 @@ def coco_marks(content: dict[str, Any]) -> Iterator[Mark]:
     """Left, top, width and height in pixels, from 0. A crowd is not one product."""
     images = {image["id"]: image for image in content["images"]}
     labels = {category["id"]: str(category["name"]) for category in content.get("categories", [])}
+    yield from (Mark(image["file_name"]) for image in images.values())
+    if crowds := sum(bool(item.get("iscrowd")) for item in content["annotations"]):
+        note(f"leaving out {crowds} boxes that are marked as crowds")
     for item in content["annotations"]:
         if not item.get("iscrowd"):
             image, box = images[item["image_id"]], to_corners(map(float, item["bbox"]), "corner and size")
@@ -53,10 +56,14 @@ def label_studio_marks(content: Any) -> Iterator[Mark]:
             regions: dict[object, dict[str, Any]] = {}
             for i, result in enumerate(results):  # a rectangle and its label can be two results of one id
                 regions.setdefault(result.get("id", i), {}).update(result | result.get("value", {}))
-            shapes = list(regions.values())
+            shapes, is_done = list(regions.values()), bool(done)
         else:  # the JSON-MIN export
             shapes = [shape for value in task.values() if isinstance(value, list) for shape in value]
+            is_done = "annotation_id" in task
+        yield from [Mark(photo)] * is_done
         for shape in shapes:
+            if isinstance(shape, dict) and shape.keys() & {"radiusX", "rle", "keypointlabels"}:
+                note(f"{photo}: leaving out an ellipse, a mask or a keypoint; only rectangles and polygons are read")
             if not (isinstance(shape, dict) and ("points" in shape or shape.keys() >= {"x", "y", "width", "height"})):
                 continue
             frame = frame_of(shape.get("original_width"), shape.get("original_height"))
@@ -88,13 +95,14 @@ def voc_marks(files: Sequence[Path]) -> list[Mark]:
             raise ValueError(f"{file.name} has no <annotation>")
         photo = (page.findtext("filename") or file.stem).strip()
         frame = frame_of(page.findtext("size/width"), page.findtext("size/height"))
+        marks.append(Mark(photo))
         for item in page.findall("object"):
             corners = (float(item.findtext(f"bndbox/{name}", "")) for name in ("xmin", "ymin", "xmax", "ymax"))
             marks.append(Mark(photo, to_corners(corners, "corners"), item.findtext("name", ""), frame))
-    if any(min(mark.box) < 1 for mark in marks):
+    if any(min(mark.box) < 1 for mark in marks if mark.box):
         note("these Pascal VOC boxes reach pixel 0, so they are read as counting from 0 and not from 1")
         return marks
-    return [mark._replace(box=(mark.box[0] - 1, mark.box[1] - 1, *mark.box[2:])) for mark in marks]
+    return [m._replace(box=(m.box[0] - 1, m.box[1] - 1, *m.box[2:])) if m.box else m for m in marks]
 
 
 def yolo_marks(path: Path, code_page: str | None) -> Iterator[Mark]:
@@ -106,11 +114,15 @@ def yolo_marks(path: Path, code_page: str | None) -> Iterator[Mark]:
     files = [file for file in sorted(folder.rglob("[!.]*.txt")) if file != names_file and is_label_file(file)]
     if not files:
         raise UserError(f"{path} holds neither YOLO's .txt files nor Pascal VOC's .xml files")
+    # A photo with no file of labels shows no product, if it lies beside photos that have one.
+    folders = {base.joinpath(*in_images(file.relative_to(base).parts[:-1])) for file in files} | {
+        f.parent for f in files
+    }
+    for photo in (photo for photo in photos.values() if photo.parent in folders):
+        yield Mark(str(photo.absolute()), split=split_of(photo.relative_to(base).parts))
     for file in files:
         parts = file.relative_to(base).with_suffix("").parts
-        twin = base.joinpath(*("images" if part == "labels" else part for part in parts))
-        photo = photos.get(twin) or photos.get(file.with_suffix(""))
-        split = next((part for part in parts[:-1] if part.casefold() in SPLIT_FOLDERS), "")
+        photo, split = photos.get(base.joinpath(*in_images(parts))) or photos.get(file.with_suffix("")), split_of(parts)
         for line, cells in enumerate(map(str.split, read_text(file).splitlines()), 1):
             if cells:
                 numbers, number = [float(cell) for cell in cells[1:]], int(float(cells[0]))
@@ -120,6 +132,14 @@ def yolo_marks(path: Path, code_page: str | None) -> Iterator[Mark]:
                 is_polygon = len(numbers) > 5
                 box = (min(xs), min(ys), max(xs), max(ys)) if is_polygon else to_corners(numbers[:4], "centre and size")
                 yield Mark(str(photo.absolute()) if photo else file.stem, box, names.get(number, ""), None, True, split)
+
+
+def in_images(parts: Sequence[str]) -> list[str]:
+    return ["images" if part == "labels" else part for part in parts]
+
+
+def split_of(parts: Sequence[str]) -> str:
+    return next((part for part in parts[:-1] if part.casefold() in SPLIT_FOLDERS), "")
 
 
 def is_label_file(file: Path) -> bool:

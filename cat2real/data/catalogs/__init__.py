@@ -14,9 +14,11 @@ from cat2real.data.images.folders import IMAGE_NAME, find_file, listing, locate,
 from cat2real.data.pictures import Picture
 from cat2real.data.tables import Row, Table, open_table
 from cat2real.data.tables.columns import further_images, plain
+from cat2real.data.tables.ids import barcode_key
 from cat2real.data.tables.reading import PLAINLY, Reading
 from cat2real.data.tables.workbooks import WORKBOOKS
 from cat2real.errors import UserError
+from cat2real.feedback import note
 
 TABLES = (".csv", ".tsv", *WORKBOOKS)
 YES, NO = ("1", "1.0", "true", "yes", "y", "x"), ("", "0", "0.0", "false", "no", "n")
@@ -88,7 +90,7 @@ def list_catalog(data: Path, reading: Reading) -> Catalog:
         return Catalog((read_flat_folder if is_flat else read_product_folders)(source), {}, {})
     images: dict[str, list[tuple[bool, Picture]]] = {}
     details: dict[str, dict[str, str]] = {"name": {}, "category": {}}
-    blank: dict[str, Picture] = {}
+    blank, renamed = dict[str, Picture](), dict[str, int]()
     table, root = open_catalog(source, reading), str(source.parent)
     more, named_by = further_images(table.header, table.names), str(source)
     for i, (line, values, cells) in enumerate(catalog_rows(table)):
@@ -96,6 +98,8 @@ def list_catalog(data: Path, reading: Reading) -> Catalog:
         for column, known in details.items():
             if values.get(column):
                 known.setdefault(product, values[column])
+        if values.get("name", "") not in ("", details["name"].get(product)):
+            renamed.setdefault(product, line)
         named = [name for cell in (values["image"], *(cells[j] for j in more)) for name in split_images(cell, root)]
         pictures = images.setdefault(product, [])
         for name in dict.fromkeys(named):
@@ -103,6 +107,11 @@ def list_catalog(data: Path, reading: Reading) -> Catalog:
             pictures.append((is_primary, Picture(path, None, product, i, line, named_by)))
         if not named:
             blank.setdefault(product, Picture("", None, product, i, line, named_by, problem="no image is named"))
+    if renamed:
+        some = ", ".join(f"{product} in row {line}" for product, line in list(renamed.items())[:10])
+        note(
+            f"{source}: {len(renamed)} ids have a second name, and each is taken as one product with its first: {some}"
+        )
     listed = [
         picture
         for product, pictures in images.items()
@@ -154,3 +163,17 @@ def read_details(data: Path, reading: Reading, wanted: Sequence[str]) -> dict[st
         known = details.get(values["product_id"], [""] * len(wanted))
         details[values["product_id"]] = [old or cells[places[plain(n)]] for old, n in zip(known, wanted, strict=True)]
     return details
+
+
+def read_barcodes(data: Path, reading: Reading, ids: Iterable[str]) -> dict[str, str]:
+    """From `barcode_key` to the product: for the ids themselves, and for the table's barcode columns if it is there."""
+    pairs = []
+    if data.exists() and (source := find_catalog(data)) and source.is_file():
+        table = open_catalog(source, reading)
+        places = [i for i, cell in enumerate(table.header) if re.search(r"barcode|gtin|\b(ean|upc)", cell.casefold())]
+        for _, values, cells in catalog_rows(table) if places else ():
+            pairs += [(code, values["product_id"]) for i in places for code in re.split(r"[;,|:]", cells[i])]
+    products = defaultdict(set)
+    for code, product in [*pairs, *((product, product) for product in ids)]:
+        products[barcode_key(code)].add(product)
+    return {key: own.pop() for key, own in products.items() if key and len(own) == 1}

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from cat2real.data.tables import Row, Table, clean_id
 from cat2real.data.tables.columns import our_names, plain
+from cat2real.errors import UserError
 from cat2real.feedback import note
 
 SHOPIFY, WOOCOMMERCE, GOOGLE = "a Shopify export", "a WooCommerce export", "a Google Merchant feed"
@@ -69,6 +70,7 @@ class ShopRows:
     def __init__(self, table: Table, ids_were_chosen: bool) -> None:
         self.table, self.ids_were_chosen = table, ids_were_chosen
         self.place = {plain(cell): i for i, cell in enumerate(table.header)}
+        self.first_with: dict[str, Row] = {}  # each id
 
     def cell(self, row: Row, *columns: str) -> str:
         """The first of these cells that is there, and not empty."""
@@ -81,6 +83,13 @@ class ShopRows:
         product = written or ("" if self.ids_were_chosen else spare_id)
         merged = {name: value or parent.values[name] for name, value in row.values.items()} | values
         cells = [own or inherited for own, inherited in zip(row.cells, parent.cells, strict=True)]
+        first = self.first_with.setdefault(product, Row(row.line, merged, cells))
+        if product and all(first.values.get(name) != merged.get(name) for name in ("name", "image")):
+            place = f"{self.table.path}, rows {first.line} and {row.line}: two products have the id {product}"
+            if not spare_id or spare_id in self.first_with:
+                raise UserError(f"{place}. Give one of them another")
+            note(f"{place}, so the second is called {spare_id}")
+            product, self.first_with[spare_id] = spare_id, Row(row.line, merged, cells)
         return Row(row.line, merged | {"product_id": clean_id(product, self.table.path, row.line)}, cells)
 
     def shopify(self) -> Iterator[Row]:

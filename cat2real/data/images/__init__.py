@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageFile, ImageOps
 
-from cat2real.data.images.decoding import WHITE, Encoded, decode, viewed
+from cat2real.data.images.decoding import WHITE, Encoded, decode, full_size, viewed
 from cat2real.data.images.margins import Trim, without_margin
 from cat2real.data.pictures import BadImage, Box, Picture
 
@@ -44,7 +44,7 @@ def pad_to_square(image: Image.Image, size: int) -> np.ndarray:
 
 
 def whole_photo(source: Source) -> Image.Image:
-    """Every pixel, as a viewer shows it. Do not draw on it: a file's is shared."""
+    """As a viewer shows it; see `full_size`. Do not draw on it: a file's is shared."""
     origin = origin_of(source)
     if isinstance(origin, Image.Image):
         return origin
@@ -56,7 +56,7 @@ def origin_of(source: Source) -> Encoded | Image.Image:
     if isinstance(source, Picture):
         if source.problem:
             raise BadImage(source.problem)
-        return cut(shelf_photo(source.path), source.box) if source.box else source.path
+        return cut(shelf_photo(source.path), source.box, source.turn) if source.box else source.path
     if isinstance(source, str | os.PathLike):
         return os.fspath(source)
     if isinstance(source, bytes | bytearray):
@@ -87,7 +87,7 @@ def from_array(array: np.ndarray) -> Image.Image:
     return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
 
 
-def cut(photo: Image.Image, box: Box) -> Image.Image:
+def cut(photo: Image.Image, box: Box, turn: int = 0) -> Image.Image:
     x1, y1, x2, y2 = map(round, box)
     if x2 < x1 or y2 < y1:
         raise BadImage(
@@ -96,10 +96,14 @@ def cut(photo: Image.Image, box: Box) -> Image.Image:
         )
     if min(x2 - x1, y2 - y1) < 2:
         raise BadImage(f"the box {x1},{y1},{x2},{y2} is empty: give x1,y1,x2,y2 in pixels")
-    left, top, right, bottom = max(x1, 0), max(y1, 0), min(x2, photo.width), min(y2, photo.height)
+    width, height = full_size(photo)
+    left, top, right, bottom = max(x1, 0), max(y1, 0), min(x2, width), min(y2, height)
     if max(right - left, 0) * max(bottom - top, 0) < (x2 - x1) * (y2 - y1) / 2:
-        raise BadImage(f"the box {x1},{y1},{x2},{y2} lies outside the {photo.width}x{photo.height} photo")
-    return photo.crop((left, top, right, bottom))
+        raise BadImage(f"the box {x1},{y1},{x2},{y2} lies outside the {width}x{height} photo")
+    scale = photo.width / width
+    crop = photo.crop((int(left * scale), int(top * scale), math.ceil(right * scale), math.ceil(bottom * scale)))
+    crop.info = {}
+    return crop.rotate(turn, expand=True) if turn else crop
 
 
 def shelf_photo(path: str) -> Image.Image:
@@ -111,7 +115,7 @@ def shelf_photo(path: str) -> Image.Image:
     return slot[0]
 
 
-@lru_cache(maxsize=4)
+@lru_cache(maxsize=2)
 def photo_slot(path: str, stamp: str) -> tuple[threading.Lock, list[Image.Image]]:
     return threading.Lock(), []
 

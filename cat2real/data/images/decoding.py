@@ -3,6 +3,7 @@
 import hashlib
 import io
 import math
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,7 +17,7 @@ from PIL import ExifTags, Image, ImageCms, PngImagePlugin, TiffImagePlugin, Unid
 
 from cat2real.data.pictures import BadImage
 
-MAX_PIXELS = 250_000_000
+MAX_PIXELS, MOST_HELD = 250_000_000, 52_000_000  # the second is a little more than a 50-megapixel phone takes
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2  # Pillow refuses twice this, from the header alone
 PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # editors leave megabytes of XMP
 warnings.simplefilter("ignore", Image.DecompressionBombWarning)
@@ -47,8 +48,30 @@ class Header(NamedTuple):
     orientation: int
 
 
+class Allowance:
+    """Bounds what all threads take at once. One that asks for more than there is waits until it is alone."""
+
+    def __init__(self, total: int) -> None:
+        self.total, self.taken, self.changed = total, 0, threading.Condition()
+
+    @contextmanager
+    def of(self, amount: int) -> Iterator[None]:
+        with self.changed:
+            self.changed.wait_for(lambda: not self.taken or self.taken + amount <= self.total)
+            self.taken += amount
+        try:
+            yield
+        finally:
+            with self.changed:
+                self.taken -= amount
+                self.changed.notify_all()
+
+
+DECODING = Allowance(MOST_HELD)  # pixels
+
+
 def decode(file: Encoded, size: int | None = None) -> Image.Image:
-    """A JPEG is decoded only as finely as a longer side of `size` needs."""
+    """Only as finely as a longer side of `size` needs. Without one, see `full_size`."""
     try:
         return read(file, size)
     except BadImage:
@@ -59,10 +82,24 @@ def decode(file: Encoded, size: int | None = None) -> Image.Image:
 
 def read(file: Encoded, size: int | None = None) -> Image.Image:
     with opened(file) as image:
-        if size:
-            scale = size / max(image.size)
-            image.draft(None, (math.ceil(image.width * scale), math.ceil(image.height * scale)))
-        return viewed(image)
+        whole, pixels = image.size, math.prod(image.size)
+        halvings = max(0, math.ceil(math.log(pixels / MOST_HELD, 4))) if pixels else 0
+        scale = min(size / max(whole) if size else 1, 0.5**halvings)
+        image.draft(None, (math.ceil(whole[0] * scale), math.ceil(whole[1] * scale)))  # only a JPEG can
+        with DECODING.of(pixels if image.info.get("progressive") else math.prod(image.size)):
+            shown = viewed(image)
+            image.close()
+            fine_enough = max(shown.size) // max(3 * size, 1024) if size else 1
+            factor = max(fine_enough, math.ceil(math.sqrt(math.prod(shown.size) / MOST_HELD)))
+            shown = shown.reduce(factor) if factor > 1 else shown
+    if halvings and not size:
+        shown.info = {"full size": whole if (whole[0] > whole[1]) == (shown.width > shown.height) else whole[::-1]}
+    return shown
+
+
+def full_size(photo: Image.Image) -> tuple[int, int]:
+    """What a photo's boxes refer to. One of over MOST_HELD pixels is held at a smaller size."""
+    return photo.info.get("full size", photo.size)
 
 
 def viewed(image: Image.Image) -> Image.Image:
@@ -72,7 +109,7 @@ def viewed(image: Image.Image) -> Image.Image:
     try:
         image.load()
         turn = UPRIGHT.get(orientation(image))
-        shown = to_rgb(image if turn is None else image.transpose(turn))
+        shown = to_rgb(image) if turn is None else to_rgb(image).transpose(turn)
     except Exception as error:  # decoders raise many kinds, and none may end a long run
         raise BadImage(f"damaged: {error}") from None
     shown.info = {}  # or a crop of it would be turned and converted once more
@@ -149,7 +186,9 @@ def to_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith(("I", "F")):
         image = from_deep_grey(image)
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, WHITE), image.convert("RGBA"))
+        image = Image.alpha_composite(
+            Image.new("RGBA", image.size, WHITE), image if image.mode == "RGBA" else image.convert("RGBA")
+        )
     if image.mode not in ("RGB", "CMYK"):
         image = image.convert("RGB")
     if profile and (transform := to_srgb(profile, image.mode)):

@@ -43,11 +43,19 @@ def listing(folder: Path) -> list[Path]:
 def is_image(path: Path) -> bool:
     """By its name, so that a damaged one is reported, or else by its content. Notes and sidecars are neither."""
     if IMAGE_NAME.search(path.name):
-        return True
+        return not is_our_picture(path)
     try:
         return path.is_file() and bool(read_header(str(path)))
     except BadImage:
         return False
+
+
+def is_our_picture(path: Path) -> bool:
+    """One that --pictures has written."""
+    if not (path.name.endswith(".labelled.jpg") and path.is_file()):
+        return False
+    with path.open("rb") as file:
+        return b"cat2real shelf" in file.read(120)
 
 
 def read_product_folders(root: Path) -> list[Picture]:

@@ -7,7 +7,8 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from cat2real.data.tables.columns import COLUMNS, candidates, our_names
+from cat2real.data.images.folders import IMAGE_NAME
+from cat2real.data.tables.columns import BOX, COLUMNS, candidates, our_names
 from cat2real.data.tables.reading import PLAINLY, Reading
 from cat2real.data.tables.sheets import Sheet, open_sheets
 from cat2real.data.tables.workbooks import WORKBOOKS
@@ -62,6 +63,10 @@ def open_table(
     sheets = open_sheets(path, reading.encoding)
     if table := find_table(path, sheets, required, reading, optional, known):
         return table
+    for sheet in sheets:
+        first = next(filter(any, sheet.loose_rows()), [])
+        if len(first) > 1 and any(map(IMAGE_NAME.search, first)):
+            return without_header(path, sheet, first, required)
     lines = (cells for sheet in sheets for cells in islice(sheet.loose_rows(), HEADER_WITHIN))
     header = max(lines, key=lambda cells: sum(map(bool, cells)), default=[])
     names = our_names(header, reading.columns)
@@ -70,6 +75,24 @@ def open_table(
     raise UserError(
         f"{path} has no column {' or '.join(missing)}. Columns found: {found}. "
         f"Rename yours, or map it with --columns {missing[0]}=YOURS"
+    )
+
+
+def without_header(path: Path, sheet: Sheet, first: list[str], required: Sequence[str]) -> Table:
+    """Only SKU-110K's layout is known, in which the photo's size shows that the numbers are corners."""
+    numbers = [float(cell) for cell in first[1:5] + first[6:] if re.fullmatch(r"\d+(\.\d+)?", cell)]
+    if (
+        len(first) == 8
+        and len(numbers) == 6
+        and numbers[0] < numbers[2] <= numbers[4]
+        and numbers[1] < numbers[3] <= numbers[5]
+    ):
+        header = ["image", *BOX, "class", "image_width", "image_height"]
+        note(f"{path} has no header, and is read as {','.join(header)}")
+        return Table(path, sheet, 0, header, ["image", *BOX, "product_id" if "product_id" in required else "", "", ""])
+    raise UserError(
+        f"{path} has no header: add a first line that names its {len(first)} columns, with {', '.join(required)} "
+        "among them, and x1, y1, x2, y2 or x, y, w, h for a box"
     )
 
 

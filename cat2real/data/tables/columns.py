@@ -7,6 +7,7 @@ from cat2real.errors import UserError
 
 BOX = ("x1", "y1", "x2", "y2")
 COLUMNS = ("product_id", "image", "category", "name", "primary", "split", "group", *BOX, "x", "y", "w", "h", "caption")
+OF_PLANS = ("bay", "shelf", "position", "facings", "high")
 USUAL = {  # other names, as `plain` spells them. One is taken if the table lacks ours, and no second one fits
     "product_id": r"(product|item|article|variant)?(gtin|ean|upc|sku|barcode)(8|12|13|14|code)?"
     r"|id|(item|article)(id|no|number)",
@@ -24,11 +25,11 @@ def plain(name: str) -> str:
 
 def mapping(columns: Sequence[str] | None) -> dict[str, str]:
     """--columns, from the user's plain name to ours."""
-    ours, mapped = {plain(name): name for name in COLUMNS}, {}
+    ours, mapped = {plain(name): name for name in COLUMNS + OF_PLANS}, {}
     for pair in ",".join(columns).split(",") if columns else ():
         name, _, yours = pair.partition("=")
         if plain(name) not in ours or not plain(yours):
-            raise UserError(f"--columns {pair}: write OURS=YOURS, where OURS is one of {', '.join(COLUMNS)}")
+            raise UserError(f"--columns {pair}: write OURS=YOURS, where OURS is one of {', '.join(ours.values())}")
         mapped[plain(yours)] = ours[plain(name)]
     return mapped
 

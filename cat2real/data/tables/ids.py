@@ -40,8 +40,8 @@ def bare_ids(path: Path, sheets: list[Sheet], known: set[str]) -> list[tuple[int
 def match_ids(rows: Iterable[tuple[int, object]], known: Collection[str], source: Path | str) -> set[str]:
     """The ids as the catalog spells them. Those that it lacks are kept, and named."""
     cleaned = [(line, clean_id(str(text).strip(), source, line)) for line, text in rows]
-    refuse_altered_ids(cleaned, known, source)
-    listed = {text for _, text in cleaned if text}
+    spelt = catalog_spellings(cleaned, known, source)
+    listed = {spelt.get(text, text) for _, text in cleaned if text}
     if listed.isdisjoint(known):
         raise UserError(f"{source} names no product of the catalog: list one product id on each line")
     if unknown := sorted(listed.difference(known)):
@@ -49,8 +49,8 @@ def match_ids(rows: Iterable[tuple[int, object]], known: Collection[str], source
     return listed
 
 
-def refuse_altered_ids(rows: Iterable[tuple[int, str]], known: Iterable[str], source: Path | str) -> None:
-    """Stop at an id that is unknown as written, but equals a known one when read as a number."""
+def catalog_spellings(rows: Iterable[tuple[int, str]], known: Iterable[str], source: Path | str) -> dict[str, str]:
+    """For the barcodes that the catalog has in another length. Any other id that has changed its zeros stops us."""
 
     def as_number(text: str) -> str:
         return re.sub(r"^0*(\d+)([.,]0+)?$", r"\1", text)
@@ -58,10 +58,25 @@ def refuse_altered_ids(rows: Iterable[tuple[int, str]], known: Iterable[str], so
     ids = set(known)
     strangers = [(line, text) for line, text in rows if text not in ids]
     numbers = {as_number(text): text for text in sorted(ids)} if strangers else {}
+    spelt = {text: numbers[as_number(text)] for _, text in strangers if as_number(text) in numbers}
     for line, text in strangers:
-        if as_number(text) in numbers:
+        if text in spelt and not (is_gtin(text) and is_gtin(spelt[text])):
             raise UserError(
-                f"{source}, row {line}: the id {text} is {numbers[as_number(text)]} in the catalog. "
+                f"{source}, row {line}: the id {text} is {spelt[text]} in the catalog. "
                 "A spreadsheet has most likely changed the zeros in one of them. "
                 "Export again with that column formatted as text"
             )
+    return spelt
+
+
+def is_gtin(text: str) -> bool:
+    """EAN-8, UPC-A, EAN-13 or GTIN-14, with the right check digit."""
+    if not re.fullmatch(r"[0-9]{8}|[0-9]{12,14}", text):
+        return False
+    return sum(int(digit) * (3 if i % 2 else 1) for i, digit in enumerate(reversed(text))) % 10 == 0
+
+
+def barcode_key(text: str) -> str:
+    """A barcode is the same with any number of leading zeros. Other text gives nothing."""
+    digits = re.sub(r"[\s'-]", "", text)
+    return digits.lstrip("0") if re.fullmatch(r"[0-9]{6,14}", digits) else ""

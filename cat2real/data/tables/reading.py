@@ -1,7 +1,5 @@
 """What the user has told us about their files, and bytes to text."""
 
-import codecs
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,8 +10,8 @@ from cat2real.errors import UserError
 from cat2real.feedback import note
 
 MAX_BYTES = 500_000_000
-ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252", "cp1250", "cp1251"]
-ODDS: dict[str | None, float] = {"Windows-1250": 0.75}  # a few Western accents fit it as well as Windows-1252
+ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"]
+ENCODINGS += ["cp1250", "cp1251", "cp1252", "gb18030", "big5", "cp932", "cp949"]  # with more, short tables are misread
 
 
 class Reading(NamedTuple):
@@ -37,22 +35,12 @@ def check_size(path: Path) -> None:
         raise UserError(f"{path} is over the limit of {MAX_BYTES // 10**6} MB: export it with fewer columns")
 
 
-def guess_encoding(raw: bytes) -> str:
-    """chardet knows prose. A table's numbers and repeated paths mislead it, so it is shown each word once."""
-    if not raw.isascii() and b"\0" not in raw:  # UTF-16 has no words to be found byte by byte
-        words = list(dict.fromkeys(word[0] for word in re.finditer(rb"[A-Za-z\x80-\xff]+", raw)))
-        other_alphabet = [word for word in words if len(word) > 2 and min(word) > 127]
-        raw = b" ".join(words + 8 * other_alphabet)
-    guesses = chardet.detect_all(raw, ignore_threshold=True, max_bytes=len(raw) or 1, include_encodings=ENCODINGS)
-    return max(guesses, key=lambda guess: guess["confidence"] * ODDS.get(guess["encoding"], 1))["encoding"] or "utf-8"
-
-
 def read_text(path: Path, code_page: str | None = None) -> str:
     """`code_page` is for a file that is not Unicode, so it never spoils one beside it that is."""
     check_size(path)
     raw = path.read_bytes()
-    found = guess_encoding(raw)
-    is_older = codecs.lookup(found).name.startswith("cp")
+    found = chardet.detect(raw, max_bytes=len(raw) or 1, include_encodings=ENCODINGS)["encoding"] or "utf-8"
+    is_older = not found.casefold().startswith(("utf", "ascii"))
     encoding = code_page if code_page and is_older else found
     try:
         text = raw.decode(encoding)

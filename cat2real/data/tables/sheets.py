@@ -25,12 +25,13 @@ class Sheet(NamedTuple):
 
     rows: Callable[[], Iterator[list[str]]]
     loose_rows: Callable[[], Iterator[list[str]]]  # forgiving, since this may be the wrong way
+    name: str = ""  # of a worksheet
 
 
 def open_sheets(path: Path, code_page: str | None = None) -> list[Sheet]:
     check_size(path)
     if path.suffix.casefold() in WORKBOOKS:
-        return [Sheet(rows, rows) for rows in worksheets(path)]
+        return [Sheet(rows, rows, name) for name, rows in worksheets(path).items()]
     if path.suffix.casefold() == ".xml":
         items = feed_rows(path)
         return [Sheet(items.__iter__, items.__iter__)]

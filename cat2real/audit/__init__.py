@@ -1,0 +1,1 @@
+"""A bay's photos joined, and held against its plan."""

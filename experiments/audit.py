@@ -28,7 +28,7 @@ VISITS = {"val": "visit-c", "test": "visit-b"}
 
 
 def boxes_by_photo(path: Path, split: str | None = None) -> dict[str, list[Box]]:
-    photos = defaultdict(list)
+    photos: dict[str, list[Box]] = defaultdict(list)
     for item in read_boxes(path):
         photos[item.picture.path] += [item.picture.box] if item.picture.box else []
     return dict(sorted(photos.items())[slice(None) if split is None else slice(split == "test", None, 2)])

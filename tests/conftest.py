@@ -1,13 +1,22 @@
 import logging
 import os
 import shutil
+import socket
 import subprocess
+import threading
 from contextlib import ExitStack
+from unittest import mock
 
+import bays
 import httpx
 import pytest
 import torch
+import uvicorn
 from kit import FAMILIES, Shop, call, command, make_data, make_model, stage1_flags
+
+from cat2real import Recognizer
+from cat2real.model.encoder import Encoder
+from cat2real.service.app import make_app
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -88,3 +97,32 @@ def serve(shop):
             return process, stack.enter_context(httpx.Client(base_url=process.stdout.readline().strip(), timeout=60))
 
         yield serve
+
+
+@pytest.fixture(scope="session")
+def store(models, tmp_path_factory):
+    """The index of the products of bays.py. Not to be changed."""
+    with mock.patch.object(Encoder, "unfinished", bays.by_pixels):
+        return bays.make_store(tmp_path_factory.mktemp("store"), models["dinov2"])
+
+
+@pytest.fixture
+def exact(monkeypatch):
+    """Whatever detector and model are named, they are those of bays.py."""
+    monkeypatch.setattr("cat2real.recognition.recognizer.load_detector", lambda *_: bays.Exact())
+    monkeypatch.setattr(Encoder, "unfinished", bays.by_pixels)
+
+
+@pytest.fixture
+def bay_service(store, exact, tmp_path):
+    """The service in this process, on a copy of that index and its data. Gives a client and the data folder."""
+    folder = shutil.copytree(store.parent, tmp_path / "store")
+    call("recognize", "index", "--index", folder / "index", "--data", folder)
+    app = make_app(Recognizer(folder / "index", detector="exact"), folder, None)
+    server = uvicorn.Server(uvicorn.Config(app, log_level="error"))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        (thread := threading.Thread(target=server.run, args=([listener],))).start()
+        with httpx.Client(base_url=f"http://127.0.0.1:{listener.getsockname()[1]}", timeout=60) as client:
+            yield client, folder
+        server.should_exit = server.force_exit = True
+        thread.join()

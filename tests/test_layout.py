@@ -80,7 +80,7 @@ def test_stage2_loads_at_most_65_modules_of_the_package(trained, tmp_path):
 def test_whatever_is_imported_is_declared():
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     lines = (ROOT / "requirements.txt").read_text().splitlines() + [line for extra in extras.values() for line in extra]
-    declared, providers = {re.split(r"[<>=\[]", line)[0].casefold() for line in lines}, packages_distributions()
+    declared, providers = {re.split("[<>=]", line)[0].casefold() for line in lines}, packages_distributions()
     for module in roots(name for path in (ROOT / "cat2real").rglob("*.py") for name in imports(path)) - {"cat2real"}:
         assert declared & {name.casefold().replace("_", "-") for name in providers[module]}, module
 

@@ -5,7 +5,7 @@ The plan is only a prior. It settles what the catalog leaves in doubt, and never
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +13,11 @@ import numpy as np
 from cat2real.audit.joining import Sighting, View
 from cat2real.audit.plans import Slot
 
-CLOSE, CLOSE_IF_CUT = 0.15, 0.35  # a product whose score is within this share of the best one could be the pack's
+SLIVER = 0.45  # of its neighbours' height: an unrecognised box that is lower is a price tag, or the like
+UNLIKELY = 0.1  # the chance below which a pack resembles nothing, so that its runners-up mean nothing
+NEAR = 0.15  # the fit that a pack which is named as another product needs, to fill a slot alone
+SURE = 0.75  # the chance from which one pack alone is believed against the plan
+CLOSE, CLOSE_IF_CUT = 0.25, 0.35  # a product whose score is within this share of the best one could be the pack's
 
 
 class Column(NamedTuple):
@@ -45,7 +49,7 @@ class Column(NamedTuple):
         scores = {match.product_id: match.score for match in prediction.matches}
         if product == self.nearest:
             return prediction.chance + (0.5 if prediction.is_named else 0.3) * bool(prediction.chance)
-        if product not in scores or not prediction.chance:
+        if product not in scores or prediction.chance < UNLIKELY:
             return 0
         behind = 1 - scores[product] / max(scores[self.nearest], 0.02)
         return 0.3 * max(0, 1 - behind / (CLOSE_IF_CUT if self.front.is_cut else CLOSE))
@@ -56,6 +60,9 @@ def columns_by_row(view: View) -> dict[int, list[Column]]:
     rows: dict[int, list[Column]] = {}
     for pack in sorted(view.packs, key=lambda pack: -pack.prediction.chance):
         row = rows.setdefault(pack.row, [])
+        heights = [column.front.frame[3] - column.front.frame[1] for column in row if column.named]
+        if not pack.prediction.is_named and heights and pack.frame[3] - pack.frame[1] < SLIVER * min(heights):
+            continue
         if below := next((column for column in row if is_stacked(pack, column)), None):
             below.packs.append(pack)
         else:
@@ -91,10 +98,14 @@ def numbering(
     ]
 
 
-def align(columns: Sequence[Column], slots: Sequence[Slot]) -> list[int | None]:
-    """For each column its slot, if it has one. They keep their order, and a slot takes its planned facings at most."""
+def align(columns: Sequence[Column], slots: Sequence[Slot], planned: Container[str]) -> list[int | None]:
+    """For each column its slot, if it has one. They keep their order, and a slot takes its planned facings at most.
+
+    `planned` has the products of the whole bay.
+    """
     facings = [i for i, slot in enumerate(slots) for _ in range(slot.wide or 1)]
     fits = np.array([[column.fit(slot.product) for slot in slots] for column in columns])
+    fits[[c.named not in planned and c.front.prediction.chance >= SURE and bool(c.named) for c in columns]] = 0
     best = np.zeros((len(columns) + 1, len(facings) + 1))
     for c in range(len(columns)):
         best[c + 1, 1:] = np.maximum.accumulate(np.maximum(best[c, 1:], best[c, :-1] + fits[c, facings]))
@@ -108,4 +119,5 @@ def align(columns: Sequence[Column], slots: Sequence[Slot]) -> list[int | None]:
         else:
             c, f = c - 1, f - 1
             taken[c] = facings[f]
-    return taken
+    backed = {i for c, i in enumerate(taken) if i is not None and (fits[c, i] > NEAR or not columns[c].named)}
+    return [i if i in backed else None for i in taken]

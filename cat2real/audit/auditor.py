@@ -13,7 +13,7 @@ from cat2real.audit.findings import STATUSES, Finding, Findings
 from cat2real.audit.joining import View, join
 from cat2real.audit.photos import OK, REPEATED, RETAKE, Photo, read_photo
 from cat2real.audit.plans import Slot, read_plan, slots_for
-from cat2real.data.catalogs import read_barcodes, read_details
+from cat2real.data.catalogs import read_details
 from cat2real.data.images import Source
 from cat2real.data.images.copies import as_rows, resemble
 from cat2real.data.images.folders import image_files
@@ -63,7 +63,7 @@ class Auditor:
             raise UserError("shelves count from the top or from the floor")
         self.recognizer, self.names, self.step = recognizer, recognizer.gallery.names, STEPS.get(shelves_from or "")
         data, catalog = Path(recognizer.metadata["data"]), PLAINLY.over(recognizer.metadata)
-        self.plan = read_plan(Path(plan), self.names, read_barcodes(data, catalog, self.names), reading) if plan else {}
+        self.plan = read_plan(Path(plan), self.names, recognizer.barcodes(), reading) if plan else {}
         self.memories = history.read_memories(Path(since)) if since else []
         self.share_by, self.groups = share_by, read_details(data, catalog, [share_by]) if share_by else {}
         self.sent: dict[bytes, str] = {}  # the photos of this audit's other bays
@@ -152,7 +152,7 @@ class Auditor:
 
     def shares(self, bay: str, findings: Findings) -> Iterator[Row]:
         """In percent of the bay's facings, and of their width."""
-        widths = defaultdict(list)
+        widths: dict[str, list[float]] = defaultdict(list)
         for product, finding in findings.products.items():
             group = self.groups.get(product, [""])[0] or f"no {self.share_by}"
             widths[group] += [column.frame[2] - column.frame[0] for _, column in finding.seen]

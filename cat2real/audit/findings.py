@@ -5,35 +5,18 @@ be that product. Whatever falls short of proof is `check` or `unseen`.
 """
 
 from collections import defaultdict
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
-
-from cat2real.audit.aligning import Column, align, columns_by_row, numbering
+from cat2real.audit.aligning import NEAR, SURE, Column, align, columns_by_row, numbering
 from cat2real.audit.joining import Sighting, View, areas, shared
-from cat2real.audit.photos import Photo
 from cat2real.audit.plans import Slot
-from cat2real.data.pictures import Box
+from cat2real.audit.stretches import Spot, Stretch, stretches_of
 
 STATUSES = ("missing", "low", "misplaced", "check", "unplanned", "unseen", "ok")  # what needs fixing comes first
-SURE = 0.75  # the chance that one pack alone needs, to be called misplaced or unplanned
-POSSIBLE = 0.25  # the chance with which a pack anywhere in the bay keeps its product from being missing
+POSSIBLE = 0.35  # the chance with which a pack anywhere in the bay keeps its product from being missing
 BESIDE = "beside the planned shelves"
-
-
-class Spot(NamedTuple):
-    photo: Photo
-    box: Box
-
-
-class Stretch(NamedTuple):
-    """Where on its shelf a slot should be."""
-
-    frame: np.ndarray
-    spot: Spot | None  # None if no photo shows all of it
-    unidentified: int  # packs there that could be anything
 
 
 @dataclass
@@ -81,7 +64,7 @@ class Findings:
     def __init__(self, views: Sequence[View], slots: Sequence[Slot], step: int | None) -> None:
         self.products = {slot.product: Finding(slot.product) for slot in slots}
         self.gaps, self.unidentified, self.beside = list[Gap](), list[Column](), set[str]()
-        self.has_plan = bool(slots)
+        self.planned = set(self.products)
         shelves = defaultdict(list)
         for slot in slots:
             self.products[slot.product].slots.append(slot)
@@ -96,9 +79,9 @@ class Findings:
             self.find_neighbours(own, offset, shelves.keys() - {None})
 
     def add_shelf(self, view: View, shelf: int, columns: list[Column], gaps: list[Sighting], slots: list[Slot]) -> None:
-        taken = align(columns, slots) if columns else []
-        planned = {slot.product for slot in slots}
-        on_plan = [i is not None for column, i in zip(columns, taken, strict=True) if column.named in planned]
+        taken = align(columns, slots, self.planned) if columns else []
+        here = {slot.product for slot in slots}
+        on_plan = [i is not None for column, i in zip(columns, taken, strict=True) if column.named in here]
         has_positions = all(slot.position is not None for slot in slots)
         is_ordered = has_positions or sum(on_plan) >= 0.6 * len(on_plan)  # a list may be in any order
         if not is_ordered:
@@ -110,17 +93,18 @@ class Findings:
             elif column.named:
                 finding = self.products.setdefault(column.named, Finding(column.named))
                 is_anywhere = all(slot.shelf is None for slot in finding.slots)
-                is_here = column.named in (placed if has_positions else planned)
+                is_here = column.named in (placed if has_positions else here)
                 (finding.columns if is_here or is_anywhere else finding.elsewhere).append((shelf, column))
             else:
                 self.unidentified.append(column)
-        stretches = dict(stretches_of(view, columns, gaps, slots, taken)) if is_ordered else {}
+        stretches = stretches_of(view, columns, gaps, slots, taken) if is_ordered else {}
         for i, stretch in stretches.items():
             known = self.products[slots[i].product].stretches
             known[slots[i]] = stretch if stretch.spot else known.get(slots[i], stretch)
+        frames = {i: stretch.frame for i, stretch in stretches.items()}
         short = [i for i in stretches if taken.count(i) < (slots[i].wide or 1)]
         for gap in gaps:
-            common = {i: shared(gap.frame[None], stretches[i].frame[None])[0, 0] for i in short}
+            common = {i: shared(gap.frame[None], frames[i][None])[0, 0] / areas(frames[i]) for i in short}
             owner = max((i for i in short if common[i] > 0), key=lambda i: (i not in taken, common[i]), default=None)
             self.gaps.append(Gap(Spot(gap.photo, gap.pack.box), shelf, "" if owner is None else slots[owner].product))
 
@@ -163,7 +147,7 @@ class Findings:
     def off_plan(self, finding: Finding) -> tuple[str, str]:
         if not are_sure(finding.seen):
             return "check", "one pack looks like it" + (f", {BESIDE}" if finding.product in self.beside else "")
-        return ("unplanned", BESIDE if finding.product in self.beside else "") if self.has_plan else ("ok", "")
+        return ("unplanned", BESIDE if finding.product in self.beside else "") if self.planned else ("ok", "")
 
     def absent(self, finding: Finding, is_whole: bool) -> tuple[str, str]:
         shown = [stretch for stretch in finding.stretches.values() if stretch.spot]
@@ -172,9 +156,14 @@ class Findings:
             return "unseen", "the photos do not show its place"
         if any(stretch.unidentified for stretch in shown):
             return "check", "a pack in its place is not recognised"
-        others = self.unidentified + [c for other in self.products.values() for _, c in other.seen] * is_placeless
-        least = 0 if is_placeless else POSSIBLE
-        if any(c.fit(finding.product) > 0 and c.front.prediction.chance > least for c in others):
+        if is_placeless:
+            others = self.unidentified + [column for other in self.products.values() for _, column in other.seen]
+            doubtful = [c for c in others if c.fit(finding.product) > NEAR and c.front.prediction.chance > POSSIBLE]
+        else:
+            doubtful = [
+                c for c in self.unidentified if c.nearest == finding.product and c.front.prediction.chance > POSSIBLE
+            ]
+        if doubtful:
             return "check", "a pack that could be it is not recognised surely"
         return "missing", ""
 
@@ -188,6 +177,9 @@ def in_its_place(finding: Finding) -> tuple[str, str]:
     if not any(column.named == finding.product for _, column in finding.columns):
         return "check", "a pack in its place looks like it, but not surely"
     lacking, stretches = (finding.planned or 0) - len(finding.seen), finding.stretches.values()
+    renamed = [c.front.prediction.matches[0] for _, c in finding.columns if c.named not in ("", finding.product)]
+    if renamed and lacking + len(renamed) > 0:
+        return "check", f"a pack in its place may be {renamed[0].name or renamed[0].product_id}"
     if lacking <= 0 and len(finding.packs) >= 0.75 * (finding.planned_packs or 0):
         return "ok", ""
     if any(stretch.unidentified for stretch in stretches):
@@ -197,46 +189,3 @@ def in_its_place(finding: Finding) -> tuple[str, str]:
     ):
         return "check", "the photos do not show all of its place, so it may be low"
     return "low", "" if lacking > 0 else f"{len(finding.packs)} of {finding.planned_packs} packs in its stacks"
-
-
-def stretches_of(
-    view: View, columns: list[Column], gaps: list[Sighting], slots: list[Slot], taken: list[int | None]
-) -> Iterator[tuple[int, Stretch]]:
-    """Each slot lies between its neighbours' packs. At the end of a row, it is as wide as its facings would be."""
-    anchors = [(i, column.frame) for column, i in zip(columns, taken, strict=True) if i is not None]
-    is_proved = any(
-        i is not None and column.named == slots[i].product for column, i in zip(columns, taken, strict=True)
-    )
-    if not is_proved:  # only a shelf that is all empty can be placed without a product
-        if gaps and not columns:
-            frame = np.array([gaps[0].frame[0], gaps[0].frame[1], gaps[-1].frame[2], gaps[0].frame[3]])
-            is_all = frame[2] - frame[0] > 0.8 * np.ptp([pack.frame[::2] for pack in view.packs] or [0, np.inf])
-            spot = Spot(gaps[0].photo, gaps[0].pack.box) if is_all and not gaps[0].is_cut else None
-            yield from ((i, Stretch(frame, spot, 0)) for i in range(len(slots)))
-        return
-    width = float(np.median([frame[2] - frame[0] for _, frame in anchors]))
-    ends = width * np.cumsum([0, *(slot.wide or 1 for slot in slots)])
-    empty = np.reshape([gap.frame for gap in gaps], (-1, 4))
-    unknown = [
-        c for c, i in zip(columns, taken, strict=True) if i is None and not c.named and c.front.prediction.chance
-    ]
-    unknown = [c for c in unknown if shared(c.frame[None], empty).sum() < 0.5 * areas(c.frame)]
-    for i in range(len(slots)):
-        own = [frame for j, frame in anchors if j == i]
-        before, after = [a for a in anchors if a[0] < i][-1:], [a for a in anchors if a[0] > i][:1]
-        wide = ends[i + 1] - ends[i]
-        if before and after:
-            left, right = before[0][1][2], after[0][1][0]
-        elif own:
-            left = before[0][1][2] if before else own[-1][2] - wide
-            right = after[0][1][0] if after else own[0][0] + wide
-        elif before:
-            left, right = before[0][1][2], before[0][1][2] + ends[i + 1] - ends[before[0][0] + 1]
-        else:
-            left, right = after[0][1][0] - ends[after[0][0]] + ends[i], after[0][1][0]
-        near = (own or [frame for _, frame in before + after])[0]
-        frame = np.array([min(left, right - width / 4), near[1], max(right, left + width / 4), near[3]])
-        is_cut = all(c.front.is_cut for c, j in zip(columns, taken, strict=True) if j is not None)
-        found = None if is_cut else view.located(frame, width)
-        inside = sum(left < (c.frame[0] + c.frame[2]) / 2 < right for c in unknown)
-        yield i, Stretch(frame, found and Spot(*found), inside)

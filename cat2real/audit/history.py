@@ -78,7 +78,7 @@ def change(before: str | None, now: str) -> str:
 def remember(bay: str, findings: Findings, photos: dict[str, bytes], earlier: Memory | None) -> Memory:
     """The earlier layout stays while it has products that today's photos do not show."""
     statuses = {product: found.status for product, found in findings.products.items() if found.status in DEFINITE}
-    layout = []
+    layout: list[Slot] = []
     present = [(shelf, c.frame[0], p) for p, f in findings.products.items() if p in statuses for shelf, c in f.seen]
     for shelf, _, product in sorted(present):
         wide = layout.pop().wide if layout and layout[-1][:2] == (product, shelf) else 0

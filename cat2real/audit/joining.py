@@ -138,10 +138,10 @@ def overlap(first: Photo, second: Photo) -> Overlap | None:
         moved = mapped(there, homography)
         common = shared(here, moved)
         fit = (common / (areas(here)[:, None] + areas(moved) - common)) * (likeness > ALIKE)
-        pairs = np.nonzero((fit > 0.4) & (fit == fit.max(axis=0)) & (fit == fit.max(axis=1, keepdims=True)))
+        i, j = np.nonzero((fit > 0.4) & (fit == fit.max(axis=0)) & (fit == fit.max(axis=1, keepdims=True)))
         inside = count_inside(moved, first), count_inside(mapped(here, np.linalg.inv(homography)), second)
-        expected = max(len(pairs[0]), min(inside), 1)
-        return float(likeness[pairs].sum() - ALIKE * (expected - len(pairs[0]))), len(pairs[0]) / expected, *pairs
+        expected = max(len(i), min(inside), 1)
+        return float(likeness[i, j].sum() - ALIKE * (expected - len(i))), len(i) / expected, i, j
 
     surest = np.unravel_index(np.argsort(-likeness, axis=None)[:GUESSES], likeness.shape)
     guesses = [scaling(there[j], here[i]) for i, j in zip(*surest, strict=True) if likeness[i, j] > ALIKE]
@@ -160,10 +160,9 @@ def overlap(first: Photo, second: Photo) -> Overlap | None:
 
 
 def are_varied(vectors: np.ndarray, likeness: np.ndarray) -> bool:
-    """A run of one product may go on in the next photo, so it proves no overlap, unless its packs are very alike."""
-    return bool(
-        (vectors @ vectors.T).min() < ALIKE or np.median(1 - likeness) < 0.5 * np.median(1 - vectors @ vectors.T)
-    )
+    """A run of one product may go on in the next photo. It proves an overlap only if each pack is most like its pair."""
+    among = vectors @ vectors.T
+    return bool(among.min() < ALIKE or np.median(1 - likeness) + 0.01 < 0.5 * np.median(1 - among))
 
 
 def boxes_of(packs: Sequence[Pack]) -> np.ndarray:

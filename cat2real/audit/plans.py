@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from itertools import zip_longest
+from itertools import pairwise, zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,13 +47,8 @@ def bay_key(name: str) -> str:
 
 def slots_for(plan: Plan, bay: str) -> list[Slot] | None:
     """A plan's bay 3 is also the folder bay-03, or the photo 3.jpg."""
-    keys = [
-        bay_key(bay),
-        bay_key(Path(bay).stem),
-        bay_key(Path(bay).stem).removeprefix("bay"),
-        f"bay{bay_key(bay)}",
-        "",
-    ]
+    names = bay_key(bay), bay_key(Path(bay).stem)
+    keys = [*names, names[1].removeprefix("bay"), f"bay{names[1]}", ""]
     return next((plan[key] for key in keys if key in plan), None)
 
 
@@ -99,7 +94,7 @@ class PlanReader:
     def header_of(self, sheet: Sheet) -> tuple[int, list[str]] | None:
         """Its last line, and our name for each column. A second line may divide Facings into Wide, High and Deep."""
         rows = [cells for _, cells in zip(range(HEADER_WITHIN), sheet.loose_rows(), strict=False)]
-        for line, (cells, below) in enumerate(zip_longest(rows, rows[1:], fillvalue=[]), 1):
+        for line, (cells, below) in enumerate(pairwise([*rows, list[str]()]), 1):
             if any(cell in self.ids for cell in cells):
                 return None
             if "product_id" in (names := self.names_of(cells)):
@@ -141,7 +136,12 @@ class PlanReader:
         )
         if wide != 0:
             yield Slot(
-                product, shelf, position, wide and round(wide), round(high) if high else None, row.get("name", "")
+                product,
+                shelf,
+                position,
+                round(wide) if wide else None,
+                round(high) if high else None,
+                row.get("name", ""),
             )
 
     def product(self, codes: list[str], line: int) -> str:

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import torch
+
 from cat2real.commands.flags import Flags, reading_of
 from cat2real.data.overwriting import EXPORT, check_outputs
 from cat2real.errors import UserError
@@ -12,7 +14,8 @@ from cat2real.model.processes import led_group
 from cat2real.recognition import calibration
 from cat2real.recognition.checks import Allowed
 from cat2real.recognition.export import export as write_export
-from cat2real.recognition.index_file import Metadata, metadata_of, standing
+from cat2real.recognition.gallery import Gallery
+from cat2real.recognition.index_file import Metadata, metadata_of, read_index, standing
 from cat2real.recognition.index_model import describe_model, model_path
 from cat2real.recognition.recognizer import Recognizer
 from cat2real.recognition.rule import PRECISION, is_outgrown
@@ -59,21 +62,29 @@ def index(flags: Flags) -> None:
         counts, entries = sync(flags.index, group, model.encoder, about, export, flags.rebuild, allowed)
     print("\n".join(f"{name}: {count}" for name, count in counts.items()))
     del model, group  # the calibration opens the index as `predict` will
+    last, labels = metadata.get("calibration") or metadata.get("target") or {}, calibration.labels_of(entries)
+    if labels:
+        name_conflicts(flags.index)
+    current = metadata_of(flags.index).get("calibration")
+    if current and current["labels"] != labels and Path(current["data"] or "").exists():
+        calibration.forget(flags.index, current)
+    elif current and current["lowest"] is not None and not is_outgrown(current, standing(entries, about)):
+        return
     try:
-        calibrate_if_due(flags, export, standing(entries, about), metadata.get("calibration") or {})
+        calibrate_anew(flags, export, standing(entries, about)["products"], last)
     except UserError as error:
         note(f"not calibrated, so no answer will be ok: {error}")
 
 
-def calibrate_if_due(flags: Flags, export: CatalogExport, now: Metadata, last: Metadata) -> None:
+def name_conflicts(index: Path) -> None:
+    metadata, entries, vectors = read_index(index)
+    for pair in Gallery(entries, vectors, metadata, torch.device("cpu")).conflicts()[:20]:
+        said = " and ".join(f"{entry.product or entry.name} in {entry.path} {entry.box}".strip() for entry in pair)
+        note(f"two copies of one crop have different labels: {said}. The page's Labels screen shows them")
+
+
+def calibrate_anew(flags: Flags, export: CatalogExport, products: list[str], last: Metadata) -> None:
     """With the target of the `last` calibration, and with its data folder if that has more crops than the export."""
-    products = now["products"]
-    if (
-        (current := metadata_of(flags.index).get("calibration"))
-        and current["lowest"] is not None
-        and not is_outgrown(current, now)
-    ):
-        return
     data, crops = export.data, calibration.labelled_crops(export.data, products, export.reading)
     if last.get("data") and Path(last["data"]).exists() and Path(last["data"]) != data.resolve():
         elsewhere = calibration.labelled_crops(Path(last["data"]), products, export.reading)

@@ -13,10 +13,15 @@ from cat2real.data.tables.reading import Reading
 from cat2real.errors import UserError
 from cat2real.feedback import note
 from cat2real.model.context import place_of
+from cat2real.model.encoder import fingerprint
 from cat2real.recognition.decisions import LOOK_AT, lead
 from cat2real.recognition.index_file import (
     PROTOTYPE_PHOTO,
+    REJECTED,
     REVIEWED,
+    SCENE,
+    Entry,
+    Metadata,
     connect,
     read_metadata,
     transaction,
@@ -37,6 +42,24 @@ def labelled_crops(data: Path, known: list[str], reading: Reading) -> list[Pictu
     """The validation split, and what the review page has labelled."""
     reviewed = [item.picture for item in reviewed_crops(data) if item.verdict != NOT_A_PRODUCT]
     return load_crops(data, known, reading)["val"] + reviewed
+
+
+def labels_of(entries: list[Entry]) -> str:
+    """What tells one state of the review page's labels from another, with the catalog in which they were given."""
+    has_labels = any(entry.kind in (REVIEWED, REJECTED) for entry in entries)
+    return (
+        fingerprint([], sorted((e.product or e.name, e.kind, e.content) for e in entries if e.kind != SCENE))
+        if has_labels
+        else ""
+    )
+
+
+def forget(index: Path, last: Metadata) -> None:
+    """Drop the rule, and keep what the user has asked of it."""
+    with connect(index) as db, transaction(db):
+        write_metadata(
+            db, calibration=None, target={name: last.get(name) for name in ("precision", "asked_share", "data")}
+        )
 
 
 def calibrate(
@@ -70,6 +93,7 @@ def calibrate(
         precision=precision,
         missing_share=share,
         asked_share=asked_share,
+        labels=labels_of(recognizer.gallery.stored + recognizer.gallery.rejected),
         **recognizer.standing,
         data=str(data.resolve()),
     )

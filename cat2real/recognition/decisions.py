@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from cat2real.data.pictures import Picture
 from cat2real.model.context import Place
 from cat2real.model.open_set import evidence
 from cat2real.recognition.gallery import Gallery, Match
@@ -23,6 +24,7 @@ class Prediction(NamedTuple):
     gap: float = 0.0  # from the first product's score to the second's
     note: str = ""  # the error's reason, or the products that cannot be told apart
     chance: float = 0.0  # that the catalog's nearest product is right
+    label: Picture | None = None  # the crop of the review page whose label has decided the answer
 
     @property
     def is_named(self) -> bool:
@@ -113,5 +115,9 @@ def count_facings(
     facings = Counter(product for product, _ in seen.elements() if product)
     counts = [Count(product, names.get(product, ""), n, seen[product, "ok"]) for product, n in facings.most_common()]
     counts += [Count(p, names[p], 0) for p in sorted(assortment or ()) if p in names and p not in facings]
-    counts += [Count("", status, seen["", status]) for status in STATUSES if ("", status) in seen]
+    counts += [
+        Count("", status, seen["", status])
+        for status in dict.fromkeys([*STATUSES, *(s for _, s in seen)])
+        if ("", status) in seen
+    ]
     return counts or [Count("", "unknown", 0)]

@@ -1,7 +1,7 @@
 """An index in memory: what a crop is searched against."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
@@ -23,10 +23,13 @@ from cat2real.recognition.index_file import (
     SMALLEST_STUDIO,
     Entry,
     Metadata,
+    of_products,
     searches_without_look,
     showing_the_store,
 )
-from cat2real.recognition.prototypes import among_packshots, nearest_packshots, strictness_for
+from cat2real.recognition.prototypes import STRICTEST, among_packshots, nearest_packshots, strictness_for
+
+SAME_CROP, COPY = 0.98, 0.97  # a score from which a crop is the labelled one itself; and a cosine, a copy of it
 
 
 class Match(NamedTuple):
@@ -51,12 +54,15 @@ class Gallery:
 
     def __init__(self, entries: list[Entry], vectors: np.ndarray, metadata: Metadata, device: torch.device) -> None:
         self.root, self.device = metadata["root"], device
+        self.rejected = entries[len(of_products(entries)) :]
+        entries, every = of_products(entries), torch.from_numpy(vectors)
+        every, rejected = every[: len(entries)], every[len(entries) :]
         self.stored = [entry for entry in entries if entry.kind != SCENE]  # the scenes come last
         self.names = {entry.product: entry.name for entry in self.stored}
         self.primaries = {entry.product: entry for entry in reversed(self.stored)}
         number = {product: i for i, product in enumerate(self.names)}
         owner, kinds = np.array([number[e.product] for e in entries]), np.array([e.kind for e in entries])
-        every, start = torch.from_numpy(vectors), int(np.sum(kinds == PACKSHOT))
+        start = int(np.sum(kinds == PACKSHOT))
 
         self.finish: torch.nn.Module = AsItIs()
         self.for_judging: torch.nn.Module | None = None  # if the searched vectors are not corrected
@@ -86,6 +92,7 @@ class Gallery:
         self.entries, self.vectors, self.owner = [entries[i] for i in rows], every[: len(rows)], owner[rows]
         self.length = float(every[:start].norm(dim=1).mean())  # of a packshot's vector, which --crowding shortens
         self.singles_from = len(rows) - len(singles)
+        self.rejected_vectors = self.queries(rejected)
         self.scopes = lru_cache(maxsize=8)(self.make_scopes)
 
     @cached_property
@@ -110,6 +117,29 @@ class Gallery:
                     best.setdefault(match.product_id, match)
                 matches[:] = list(best.values())[:top]
         return found
+
+    def rejections(self, queries: Tensor, found: list[list[Match]]) -> list[Entry | None]:
+        """For each query, the rejected crop that is nearer than its nearest product, if there is one."""
+        if not self.rejected:
+            return [None] * len(found)
+        cosines, rows = (queries @ self.rejected_vectors.T).max(dim=1)
+        scores = (1 - STRICTEST * (1 - cosines)).tolist()
+        return [
+            self.rejected[row] if score >= min(own[0].score, SAME_CROP) else None
+            for row, score, own in zip(rows.tolist(), scores, found, strict=True)
+        ]
+
+    def is_reviewed(self, match: Match) -> bool:
+        return self.entries[match.row].kind == REVIEWED
+
+    def conflicts(self) -> list[tuple[Entry, Entry]]:
+        """Copies of one crop to which the review page has given different labels."""
+        rows = [i for i, entry in enumerate(self.entries) if entry.kind == REVIEWED]
+        entries = [self.entries[i] for i in rows] + self.rejected
+        pairs = conflicting(
+            torch.cat([self.vectors[rows], self.rejected_vectors]), [e.product or e.name for e in entries]
+        )
+        return [(entries[i], entries[j]) for i, j in pairs]
 
     def search(self, scope: Scope, queries: Tensor, top: int, strictness: float) -> list[list[Match]]:
         ranking = search(queries, scope.vectors, scope.owner, top, scope.on_gpu)
@@ -142,3 +172,12 @@ class Gallery:
         return abs(first.score - second.score) < 1e-5 and bool(
             torch.dist(*self.vectors[[first.row, second.row]]) < 1e-5
         )
+
+
+def conflicting(vectors: Tensor, labels: Sequence[str]) -> list[tuple[int, int]]:
+    """The pairs that are copies of each other, with different labels."""
+    pairs = []
+    for start in range(0, len(vectors), 1024):
+        copies = (vectors[start : start + 1024] @ vectors[start:].T > COPY).nonzero() + start
+        pairs += [(i, j) for i, j in copies.tolist() if i < j and labels[i] != labels[j]]
+    return pairs

@@ -14,8 +14,9 @@ import numpy as np
 from cat2real.data.pictures import Picture
 from cat2real.errors import UserError, refuse_newer
 
-APPLICATION_ID, VERSION = 0x43325249, 4
-SCENE, PACKSHOT, PROTOTYPE_PHOTO, REVIEWED, LABELLED = range(-1, 4)  # the last two are single crops
+APPLICATION_ID, VERSION = 0x43325249, 5
+# The last two are single crops. A rejected one has been marked as showing no product of the catalog, and has none.
+REJECTED, SCENE, PACKSHOT, PROTOTYPE_PHOTO, REVIEWED, LABELLED = range(-2, 4)
 SMALLEST_STUDIO = 10  # products; the mean of fewer says little about the look of a studio, or of a store
 Metadata = dict[str, Any]
 SCHEMA = f"""
@@ -42,7 +43,7 @@ class Entry(NamedTuple):
     name: str
     path: str  # relative to the data folder, if it lies there
     box: str  # "x1,y1,x2,y2", or ""
-    kind: int  # one of the five above, in the column is_photo
+    kind: int  # one of the six above, in the column is_photo
     stamp: str  # size and times: while they stay, the file is not read again
     content: str  # the file's digest, and what else decides its vector
 
@@ -96,7 +97,7 @@ def read_metadata(db: sqlite3.Connection) -> Metadata:
     if calibration := stored.get("calibration"):
         # One that was made under `store_look` is of other scores. A look of -1 makes it outgrown.
         look = -1 if calibration.get("store_look") else 0
-        calibration = dict(floor=[], data=None, look=look, stricter=[], lowest=None) | calibration
+        calibration = dict(floor=[], data=None, look=look, stricter=[], lowest=None, labels="") | calibration
         share = calibration["missing_share"]
         calibration.setdefault("asked_share", None if share == 0.2 else share)  # that was the default
     # An index that names no arithmetic keeps its exact scores. One that does not say whether its model is corrected
@@ -159,6 +160,11 @@ def read_index(path: Path) -> tuple[Metadata, list[Entry], np.ndarray]:
     return metadata, entries, vectors
 
 
+def of_products(entries: list[Entry]) -> list[Entry]:
+    """All but the rejected crops, which come last."""
+    return [entry for entry in entries if entry.kind != REJECTED]
+
+
 def showing_the_store(entries: list[Entry], metadata: Metadata) -> list[int]:
     """The rows from which the look of a store is learnt, for a model that has no correction of its own."""
     rows = [i for i, entry in enumerate(entries) if entry.kind == SCENE or entry.kind >= REVIEWED]
@@ -178,6 +184,7 @@ def searches_without_look(entries: list[Entry], metadata: Metadata) -> bool:
 
 def standing(entries: list[Entry], metadata: Metadata) -> Metadata:
     """What a calibration was made for."""
+    entries = of_products(entries)
     return dict(
         products=list(dict.fromkeys(entry.product for entry in entries)),
         prototypes=len({entry.product for entry in entries if entry.kind == PROTOTYPE_PHOTO}),

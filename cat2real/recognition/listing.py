@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,7 +21,7 @@ from cat2real.data.tables.reading import Reading
 from cat2real.errors import UserError
 from cat2real.feedback import note, progress
 from cat2real.model.encoder import Encoder
-from cat2real.recognition.index_file import LABELLED, PACKSHOT, PROTOTYPE_PHOTO, REVIEWED, SCENE, Entry
+from cat2real.recognition.index_file import LABELLED, PACKSHOT, PROTOTYPE_PHOTO, REJECTED, REVIEWED, SCENE, Entry
 
 Key = tuple[str, str, str, int]
 SCENES, FEWEST_EACH, MOST_EACH = 512, 2, 8  # in all, and of one product
@@ -45,7 +46,7 @@ def list_images(data: Path, reading: Reading, photos: int, checked: Mapping[Key,
     pictures += [(item.picture, REVIEWED) for item in reviewed_crops(data) if item.picture.product in catalog.number]
     listed = []
     for picture, kind in progress(pictures, "checking", "file"):
-        name, box = catalog.names.get(picture.product, ""), ",".join(map(str, picture.box or ()))
+        name, box = catalog.names.get(picture.product, ""), box_text(picture)
         entry = Entry(picture.product, name, picture.path.removeprefix(prefix), box, kind, "", "")
         try:
             entry = entry if picture.problem else with_content(entry, picture.path, checked.get(key(entry)))
@@ -53,6 +54,22 @@ def list_images(data: Path, reading: Reading, photos: int, checked: Mapping[Key,
             picture = picture._replace(problem=str(error))
         listed.append(Listed(picture, entry))
     return listed
+
+
+def list_rejected(data: Path, checked: Mapping[Key, Entry]) -> list[Listed]:
+    """The crops that the review page has marked as not in the catalog, or as no product. Their name says which."""
+    listed, prefix = [], f"{data_folder(data)}{os.sep}"
+    for picture, verdict, _ in reviewed_crops(data):
+        entry = Entry("", verdict, picture.path.removeprefix(prefix), box_text(picture), REJECTED, "", "")
+        with suppress(BadImage):
+            listed += (
+                [] if picture.product else [Listed(picture, with_content(entry, picture.path, checked.get(key(entry))))]
+            )
+    return listed
+
+
+def box_text(picture: Picture) -> str:
+    return ",".join(map(str, picture.box or ()))
 
 
 def with_content(entry: Entry, path: str, known: Entry | None) -> Entry:

@@ -4,7 +4,7 @@ import copy
 import math
 import os
 from collections.abc import Hashable, Iterable, Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,10 +12,12 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
+from cat2real.data.catalogs import read_barcodes
 from cat2real.data.images import Loaded, Source, cut, load_image, origin_of, whole_photo
 from cat2real.data.images.margins import BLANK
 from cat2real.data.pictures import BadImage, Box, Picture, turned
 from cat2real.data.tables.ids import match_ids
+from cat2real.data.tables.reading import PLAINLY
 from cat2real.errors import UserError
 from cat2real.model.context import FEW, Place, rerank, rows_by_photo
 from cat2real.model.devices import choose_device
@@ -33,7 +35,7 @@ from cat2real.recognition.decisions import (
     label_of,
     lead,
 )
-from cat2real.recognition.gallery import Gallery, Match
+from cat2real.recognition.gallery import SAME_CROP, Gallery, Match
 from cat2real.recognition.index_file import read_index, standing
 from cat2real.recognition.index_model import load_index_model, same_model
 from cat2real.recognition.rule import Promise, Rule, is_outgrown
@@ -104,6 +106,8 @@ class Recognizer:
         self.metadata, entries, vectors = read_index(self.index)
         self.gallery = Gallery(entries, vectors, self.metadata, self.device)
         self.standing = standing(entries, self.metadata)
+        data, reading = Path(self.metadata["data"]), PLAINLY.over(self.metadata)
+        self.barcodes = cache(partial(read_barcodes, data, reading, self.gallery.names))
         self.promise: Promise | None = None
         self.warning = "this index is not calibrated, so no answer is ok: label some crops"
         if not (calibration := self.metadata["calibration"]):
@@ -166,12 +170,33 @@ class Recognizer:
         in_scope = self.matches(queries, max(top, LOOK_AT), scope, places) if scope else in_catalog
         right, _, shares = self.judge(queries, in_catalog, places)
         right[list(embedded.errors)] = 0  # a blank box shows no product, whatever is nearest to it
-        return [
-            Prediction("error", [], note=errors[i])
-            if i in errors
-            else decide(self.gallery, matches, in_catalog[i], right[i], partial(self.vouches, share=shares[i]), top)
-            for i, matches in enumerate(in_scope)
-        ]
+        rejections, predictions = self.gallery.rejections(queries, in_catalog), []
+        vouched = self.without_reviewed(queries, in_catalog, places)
+        for i, (matches, rejection) in enumerate(zip(in_scope, rejections, strict=True)):
+            vouches = partial(self.vouches_through, vouched.get(i), matches[0], shares[i])
+            prediction = decide(self.gallery, matches, in_catalog[i], 0 if rejection else right[i], vouches, top)
+            if rejection:
+                note = f"like a crop that is marked {rejection.name}"
+                prediction = prediction._replace(note=note, label=rejection.picture(self.gallery.root))
+            elif self.gallery.is_reviewed(matches[0]):
+                prediction = prediction._replace(label=matches[0].image)
+            predictions.append(Prediction("error", [], note=errors[i]) if i in errors else prediction)
+        return predictions
+
+    def without_reviewed(
+        self, queries: Tensor, found: list[list[Match]], places: Sequence[Place]
+    ) -> dict[int, list[Match]]:
+        """The matches of the crops that a reviewed one has won, as they would be without such."""
+        rows = [i for i, own in enumerate(found) if self.gallery.is_reviewed(own[0]) and own[0].score < SAME_CROP]
+        plain = self.matches(queries, LOOK_AT, None, places, reviewed=False) if rows and self.promise else []
+        return {i: plain[i] for i in rows if plain}
+
+    def vouches_through(self, plain: list[Match] | None, best: Match, share: float, score: float, gap: float) -> bool:
+        """The rule is fitted without the reviewed crops, so it cannot vouch for an answer that rests on one."""
+        if plain is None:
+            return self.vouches(score, gap, share)
+        is_same = plain[0].product_id == best.product_id
+        return is_same and self.vouches(plain[0].score, lead(self.gallery, plain[0], plain), share)
 
     def judge(self, queries: Tensor, found: list[list[Match]], places: Sequence[Place]) -> Chances:
         seen = evidence_of(self.gallery, found, queries, places)
@@ -247,7 +272,7 @@ class Recognizer:
         if not 1 < len(seen.products) <= MOST_PARTS:
             return seen
         corners = np.array([found.box for found in seen.products])
-        x1, y1, x2, y2 = *corners[:, :2].min(axis=0).tolist(), *corners[:, 2:].max(axis=0).tolist()
+        (x1, y1), (x2, y2) = corners[:, :2].min(axis=0).tolist(), corners[:, 2:].max(axis=0).tolist()
         if (x2 - x1) * (y2 - y1) < CLOSE_UP * math.prod(seen.size) or np.ptp(rails_above(corners, seen.rails)):
             return seen
         whole = Found((x1, y1, x2, y2), seen.products[0].confidence)

@@ -32,6 +32,7 @@ from cat2real.recognition.index_file import (
     Metadata,
     are_sound,
     connect,
+    of_products,
     read_entries,
     read_metadata,
     transaction,
@@ -39,7 +40,7 @@ from cat2real.recognition.index_file import (
     write_metadata,
 )
 from cat2real.recognition.index_model import same_model
-from cat2real.recognition.listing import Key, Listed, draw_scene, key, list_images, scenes_of
+from cat2real.recognition.listing import Key, Listed, draw_scene, key, list_images, list_rejected, scenes_of
 from cat2real.streams import batches
 
 BATCH = 256  # images for each process; what a kill can cost
@@ -72,7 +73,7 @@ def sync(
     model: Metadata = about["model"]
     with connect(index, create=True) as db:
         with transaction(db, write=False):
-            metadata, old = read_metadata(db), read_entries(db)
+            metadata, rows = read_metadata(db), read_entries(db)
         is_new_model = not same_model(metadata.get("model", model), model)
         if is_new_model and not rebuild:
             raise UserError(
@@ -80,7 +81,7 @@ def sync(
                 "Pass --rebuild to embed the whole catalog with this model"
             )
         mark = vectors_mark(metadata, model, is_new_model)
-        before = {key(entry): entry for entry in old}
+        old, before = of_products(rows), {key(entry): entry for entry in rows}
         left = Path(metadata["root"]) if metadata and metadata["root"] != str(data_folder(data)) else None
         listed = list_images(data, export.reading, export.photos, before)
         try:  # before the long work, as if every file that can be opened could be embedded
@@ -103,12 +104,14 @@ def sync(
                 store(db, mark, batch, group.embed([draw_scene(e, str(data_folder(data)), encoder) for e in batch]))
             stored = vector_ids(db, mark)
             new += [scene for scene in scenes if scene.content in stored]
+        marked, more = embed_new(db, group, mark, list_rejected(data, before))
+        stored, rejected = vector_ids(db, mark), [item.entry for item in marked if not item.picture.problem]
 
         with transaction(db):
             if read_metadata(db).get("syncs") != metadata.get("syncs"):
                 raise sqlite3.IntegrityError
-            if new != old or is_new_model or damaged:
-                write_entries(db, new, stored)
+            if new + rejected != rows or is_new_model or damaged:
+                write_entries(db, new + rejected, stored)
             db.execute("DELETE FROM vectors WHERE id IN (SELECT id FROM vectors EXCEPT SELECT vector FROM images)")
             (width,) = db.execute("SELECT length(vector) / 4 FROM vectors LIMIT 1").fetchone()
             places = dict(data=str(data), root=str(data_folder(data)), photos=export.photos, **export.reading._asdict())
@@ -116,7 +119,7 @@ def sync(
             if is_new_model:
                 write_metadata(db, calibration=None)
     forget_copies({entry.path for entry in old} - {entry.path for entry in new})
-    return Synced(changes(old, new) | {"embedded": embedded, "unreadable": unreadable}, new)
+    return Synced(changes(old, new) | {"embedded": embedded + more, "unreadable": unreadable}, new + rejected)
 
 
 def vectors_mark(metadata: Metadata, model: Metadata, is_new_model: bool) -> str:

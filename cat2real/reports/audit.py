@@ -3,13 +3,12 @@
 import base64
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
-from markupsafe import Markup
 
 from cat2real.audit import history
 from cat2real.audit.auditor import TABLES, Audit, Auditor, Row
@@ -63,6 +62,8 @@ def write_audit(out: str | Path, auditor: Auditor, audits: Iterable[Audit]) -> C
             shown = shown_bay(auditor, audit, number)
             fixes.write(render("audit_fixes.html", **shown))
             bays.write(render("audit_bay.html", **shown))
+        for file in (fixes, bays):
+            file.seek(0)
         totals = sum((counts for _, counts, *_ in summary), Counter[str]())
         write_page(
             out / "audit.html",
@@ -70,8 +71,8 @@ def write_audit(out: str | Path, auditor: Auditor, audits: Iterable[Audit]) -> C
             summary=summary,
             totals=totals,
             statuses=STATUSES,
-            fixes=lines(fixes),
-            bays=lines(bays),
+            fixes=fixes,
+            bays=bays,
         )
     for name, rows in tables.items():
         with write_table(out / f"{name}.csv", columns[name]) as write:
@@ -84,12 +85,6 @@ def write_audit(out: str | Path, auditor: Auditor, audits: Iterable[Audit]) -> C
     return totals
 
 
-def lines(file: IO[str]) -> Iterator[Markup]:
-    """They were escaped when they were rendered."""
-    file.seek(0)
-    return map(Markup, file)
-
-
 def needs_fixing(row: Row) -> bool:
     return row["status"] in TO_FIX and BESIDE not in row["note"]
 
@@ -97,7 +92,7 @@ def needs_fixing(row: Row) -> bool:
 def shown_bay(auditor: Auditor, audit: Audit, number: int) -> dict[str, Any]:
     """Each photo is in the page once, and a product's place is a window on it."""
     gallery, findings = auditor.recognizer.gallery, audit.findings
-    photos = {
+    photos: dict[str, dict[str, Any]] = {
         photo.name: dict(
             id=f"photo-{number}-{i}",
             photo=photo,
@@ -125,12 +120,17 @@ def shown_bay(auditor: Auditor, audit: Audit, number: int) -> dict[str, Any]:
 
 
 def window(spots: list[Spot]) -> dict[str, Any] | None:
-    """The part of a photo around these spots, with enough of the neighbours to find it by."""
+    """On the first one's photo."""
     if not spots:
         return None
     photo = spots[0].photo
-    boxes, size = np.array([spot.box for spot in spots if spot.photo.name == photo.name]), np.array(photo.survey.size)
+    boxes = np.array([spot.box for spot in spots if spot.photo.name == photo.name])
+    view = " ".join(f"{value:.0f}" for value in np.concatenate(around(boxes, photo.survey.size)))
+    return dict(photo=photo.name, view=view, boxes=boxes.tolist())
+
+
+def around(boxes: np.ndarray, size: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
+    """The corner and the sides of the part of a photo that has these boxes, and enough neighbours to find them by."""
     low, high = boxes[:, :2].min(axis=0), boxes[:, 2:].max(axis=0)
     sides = np.minimum(size, np.array([2, 1]) * max(1.7 * (high - low)[1], 0.8 * (high - low)[0]))
-    corner = ((low + high - sides) / 2).clip(0, size - sides)
-    return dict(photo=photo.name, view=" ".join(f"{v:.0f}" for v in (*corner, *sides)), boxes=boxes.tolist())
+    return ((low + high - sides) / 2).clip(0, size - sides), sides

@@ -3,7 +3,8 @@
 import json
 import shutil
 import sqlite3
-from collections.abc import Iterable, Mapping
+import time
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,10 +13,11 @@ from cat2real.data.images.decoding import opened, read_header
 from cat2real.data.pictures import Box, Picture
 from cat2real.data.writing import whole_file
 from cat2real.errors import UserError
+from cat2real.evaluation.detection import match_boxes
 
-NEW_CROP = (
-    "INSERT INTO crops (photo, box, verdict, status, suggested, certainty, model, vector) VALUES (?,?,?,?,?,?,?,?)"
-)
+CROPS = "SELECT crops.*, file, name FROM crops JOIN photos ON photo = photos.id"
+SAME_BOX = 0.7  # the IoU from which two boxes are on one pack
+KEPT_FOR = 30 * 24 * 3600  # seconds for which a removed photo can be brought back
 
 
 class Conflict(UserError):
@@ -26,14 +28,10 @@ class Missing(UserError):
     """There is no such photo, crop or product."""
 
 
-class Suggestion(NamedTuple):
-    """What the recognizer says about a crop."""
-
-    status: str
-    suggested: str
-    certainty: float
-    model: str = ""  # that has made the vector
-    vector: bytes = b""
+class Undone(NamedTuple):
+    crops: list[int]
+    kept: int  # crops that someone else has changed since
+    photo: int | None
 
 
 def one(db: sqlite3.Connection, query: str, *values: object) -> sqlite3.Row:
@@ -58,58 +56,86 @@ def own_file(file: str | bytes, digest: int) -> str:
 
 
 def add_photo(db: sqlite3.Connection, digest: int, file: str, name: str, size: tuple[int, int]) -> int:
-    query = "INSERT OR IGNORE INTO photos (digest, file, name, width, height) VALUES (?, ?, ?, ?, ?)"
-    db.execute(query, [digest, file, name.encode(errors="replace").decode()[:200], *size])
+    query = "INSERT OR IGNORE INTO photos (digest, file, name, width, height, added) VALUES (?, ?, ?, ?, ?, ?)"
+    db.execute(query, [digest, file, name.encode(errors="replace").decode()[:200], *size, time.time()])
     return one(db, "SELECT id FROM photos WHERE digest = ?", digest)["id"]
 
 
-def add_crop(db: sqlite3.Connection, photo: int, box: Box | None, suggestion: Suggestion) -> int:
-    """A box that the photo has already is not added again."""
-    if known := db.execute("SELECT id FROM crops WHERE photo = ? AND box = ?", [photo, box_text(box)]).fetchone():
-        return known["id"]
-    return db.execute(NEW_CROP, [photo, box_text(box), OPEN, *suggestion]).lastrowid or 0
+def add_crop(
+    db: sqlite3.Connection, photo: int, box: Box | None, verdict: str = OPEN, suggested: str = "", certainty: float = 0
+) -> int:
+    query = "INSERT INTO crops (photo, box, verdict, status, suggested, certainty) VALUES (?, ?, ?, 'unknown', ?, ?)"
+    return db.execute(query, [photo, box_text(box), verdict, suggested, certainty]).lastrowid or 0
 
 
 def add_upload(
-    data: Path, content: bytes, digest: int, name: str, crops: Iterable[tuple[Box | None, Suggestion]]
-) -> int:
-    """A photo that is here already keeps its boxes, which someone may have adjusted."""
+    data: Path, content: bytes, digest: int, name: str, boxes: Sequence[Box | None], shelves: object
+) -> tuple[int, bool]:
+    """The photo, and whether it is new. One that is here already keeps its boxes, which someone may have adjusted."""
     with open_labels(data, write=True) as db:
+        is_new = not db.execute("SELECT 1 FROM photos WHERE digest = ? AND NOT removed", [digest]).fetchone()
         file = own_file(content, digest)
         if not (review_folder(data) / file).exists():
             with whole_file(review_folder(data) / file) as scratch:
                 scratch.write_bytes(content)
         photo = add_photo(db, digest, file, name, read_header(content).size)
+        db.execute(
+            "UPDATE photos SET removed = 0, shelves = coalesce(?, shelves) WHERE id = ?",
+            [shelves and json.dumps(shelves), photo],
+        )
         if not db.execute("SELECT 1 FROM crops WHERE photo = ? AND verdict != ?", [photo, REMOVED]).fetchone():
-            for box, suggestion in crops:
-                add_crop(db, photo, box, suggestion)
-        return photo
+            for box in boxes:
+                add_crop(db, photo, box)
+        return photo, is_new
 
 
-def draw_box(data: Path, reviewer: str, photo: int, box: Box, suggestion: Suggestion) -> int:
+def draw_box(data: Path, reviewer: str, photo: int, box: Box) -> int:
     with open_labels(data, write=True) as db:
-        one(db, "SELECT id FROM photos WHERE id = ?", photo)
-        crop = db.execute(NEW_CROP, [photo, box_text(box), REMOVED, *suggestion]).lastrowid or 0
+        check_box(db, photo, box, 0)
+        crop = add_crop(db, photo, box, REMOVED)
         apply_change(db, reviewer, {crop: 0}, {"verdict": OPEN})  # so that an undo removes it
         return crop
 
 
-def change(data: Path, reviewer: str, versions: Mapping[int, int], **values: object) -> None:
-    """Set these columns of the crops, if each still has the version that the reviewer saw."""
+def move_box(data: Path, reviewer: str, crop: int, version: int, box: Box) -> None:
     with open_labels(data, write=True) as db:
-        apply_change(db, reviewer, versions, values)
-        if values.get("verdict") not in (None, SKIPPED, REMOVED):
-            for crop in versions:
-                keep_photo(
-                    db,
-                    data,
-                    one(db, "SELECT photos.* FROM photos JOIN crops ON photo = photos.id WHERE crops.id = ?", crop),
-                )
+        check_box(db, one(db, "SELECT photo FROM crops WHERE id = ?", crop)["photo"], box, crop)
+        apply_change(db, reviewer, {crop: version}, {"box": box_text(box), "model": ""})
+
+
+def check_box(db: sqlite3.Connection, photo: int, box: Box, besides: int) -> None:
+    width, height = one(db, "SELECT width, height FROM photos WHERE id = ? AND NOT removed", photo)
+    if not (0 <= box[0] <= box[2] - 2 <= width - 2 and 0 <= box[1] <= box[3] - 2 <= height - 2):
+        raise UserError("this box is empty, or lies outside the photo")
+    rows = db.execute("SELECT box FROM crops WHERE photo = ? AND id != ? AND verdict != ?", [photo, besides, REMOVED])
+    if match_boxes([box], [other for (text,) in rows if (other := stored_box(text))], SAME_BOX)[0] >= 0:
+        raise Conflict("this pack has a box already, and a second would count it twice")
+
+
+def decide(data: Path, reviewer: str, versions: Mapping[int, int], verdict: str, product: str) -> None:
+    """If each crop still has the version that the reviewer saw."""
+    with open_labels(data, write=True) as db:
+        crops = [one(db, f"{CROPS} WHERE crops.id = ?", crop) for crop in versions]
+        if verdict == SKIPPED and any(crop["verdict"] not in (OPEN, SKIPPED) for crop in crops):
+            raise Conflict("this crop has a label, so it cannot be skipped")
+        apply_change(db, reviewer, versions, {"verdict": verdict, "product": product})
+        for photo in {crop["photo"] for crop in crops} if verdict not in (OPEN, SKIPPED, REMOVED) else ():
+            keep_photo(db, data, one(db, "SELECT * FROM photos WHERE id = ?", photo))
+
+
+def remove_photo(data: Path, reviewer: str, photo: int) -> None:
+    """With its boxes and labels."""
+    with open_labels(data, write=True) as db:
+        one(db, "SELECT id FROM photos WHERE id = ? AND NOT removed", photo)
+        versions = dict(db.execute("SELECT id, version FROM crops WHERE photo = ?", [photo]).fetchall())
+        number = apply_change(db, reviewer, versions, {"verdict": REMOVED, "product": ""})
+        db.execute("UPDATE changes SET photo = ? WHERE id = ?", [photo, number])
+        db.execute("UPDATE photos SET removed = ? WHERE id = ?", [time.time(), photo])
 
 
 def apply_change(
     db: sqlite3.Connection, reviewer: str, versions: Mapping[int, int], values: Mapping[str, object]
-) -> None:
+) -> int:
     before = {
         crop: dict(one(db, "SELECT box, verdict, product, version FROM crops WHERE id = ?", crop)) for crop in versions
     }
@@ -121,6 +147,7 @@ def apply_change(
     assignments = "".join(f"{column} = :{column}, " for column in values)
     rows = [{**values, "id": crop, "version": number} for crop in versions]
     db.executemany(f"UPDATE crops SET {assignments}version = :version, held_until = 0 WHERE id = :id", rows)
+    return number
 
 
 def keep_photo(db: sqlite3.Connection, data: Path, photo: sqlite3.Row) -> None:
@@ -132,8 +159,8 @@ def keep_photo(db: sqlite3.Connection, data: Path, photo: sqlite3.Row) -> None:
         db.execute("UPDATE photos SET file = ? WHERE id = ?", [file, photo["id"]])
 
 
-def undo(data: Path, reviewer: str) -> list[int]:
-    """Take back the reviewer's last change, but not where someone else has changed a crop since. Returns the crops."""
+def undo(data: Path, reviewer: str) -> Undone:
+    """Take back the reviewer's last change, but not where someone else has changed a crop since."""
     with open_labels(data, write=True) as db:
         if not (last := db.execute("SELECT * FROM changes WHERE reviewer = ? ORDER BY id DESC", [reviewer]).fetchone()):
             raise Conflict("there is nothing to undo")
@@ -142,20 +169,24 @@ def undo(data: Path, reviewer: str) -> list[int]:
             "UPDATE crops SET model = iif(box = :box, model, ''), box = :box, verdict = :verdict, product = :product, "
             "version = :version WHERE id = :id AND version = :change"
         )
-        before = json.loads(last["before"]).items()
-        return [
-            int(crop)
-            for crop, old in before
-            if db.execute(query, old | {"id": int(crop), "change": last["id"]}).rowcount
+        before = {int(crop): old for crop, old in json.loads(last["before"]).items()}
+        crops = [
+            crop for crop, old in before.items() if db.execute(query, old | {"id": crop, "change": last["id"]}).rowcount
         ]
+        photo = last["photo"] or (one(db, "SELECT photo FROM crops WHERE id = ?", crops[0])[0] if crops else None)
+        db.execute("UPDATE photos SET removed = 0 WHERE id = ?", [photo])
+        return Undone(crops, len(before) - len(crops), photo)
 
 
-def discard_photo(data: Path, photo: int) -> None:
-    """Drop its crops that have no label; and the photo itself, if that leaves none."""
+def delete_removed(data: Path) -> None:
+    """The photos that were removed long ago, for good. One that was queued from elsewhere is the user's, and stays."""
+    if not (review_folder(data) / "labels.sqlite").exists():
+        return
     with open_labels(data, write=True) as db:
-        file = one(db, "SELECT file FROM photos WHERE id = ?", photo)["file"]
-        db.execute("DELETE FROM crops WHERE photo = ? AND verdict IN (?, ?, ?)", [photo, OPEN, SKIPPED, REMOVED])
-        query = "DELETE FROM photos WHERE id = ?1 AND NOT EXISTS (SELECT 1 FROM crops WHERE photo = ?1)"
-        is_gone = db.execute(query, [photo]).rowcount
-    if is_gone and not Path(file).is_absolute():  # one that was queued from elsewhere is the user's
+        old = db.execute(
+            "SELECT id, file FROM photos WHERE removed BETWEEN 1 AND ?", [time.time() - KEPT_FOR]
+        ).fetchall()
+        for table, column in (("changes", "photo"), ("crops", "photo"), ("photos", "id")):
+            db.executemany(f"DELETE FROM {table} WHERE {column} = ?", [[photo] for photo, _ in old])
+    for file in (file for _, file in old if not Path(file).is_absolute()):
         (review_folder(data) / file).unlink(missing_ok=True)

@@ -2,6 +2,7 @@
 
 import io
 import sqlite3
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 from fastapi import Response
@@ -10,6 +11,7 @@ from pydantic import BaseModel, Field
 
 from cat2real.data.annotations import reviews
 from cat2real.data.annotations.reviews import stored_box
+from cat2real.recognition.decisions import Prediction, label_of
 
 Json = dict[str, Any]
 Id = Annotated[int, Field(ge=0, lt=2**63)]
@@ -19,19 +21,19 @@ class FromReviewer(BaseModel):
     reviewer: str = Field(min_length=1, max_length=64)
 
 
-def shown_crop(row: sqlite3.Row, names: dict[str, str]) -> Json:
-    """`product_id` is the label, or else a suggestion that is good enough to name the box by."""
-    is_open = row["verdict"] in (reviews.OPEN, reviews.SKIPPED)
-    product = row["suggested"] if is_open and row["status"] in ("ok", "guess") else row["product"]
-    state = row["status"] if is_open else "labelled" if product else row["verdict"]
-    shown = {name: row[name] for name in ("id", "version", "photo", "verdict", "certainty")}
-    label = names.get(product) or product or state
-    return shown | {
+def shown_crop(row: sqlite3.Row, names: Mapping[str, str], prediction: Prediction | None = None) -> Json:
+    """`product_id` is the label, or else an answer that is good enough to count the box by."""
+    if prediction and row["verdict"] in (reviews.OPEN, reviews.SKIPPED):
+        product, state = label_of(prediction)
+    else:
+        product, state = row["product"], "labelled" if row["product"] else row["verdict"]
+    return {name: row[name] for name in ("id", "version", "photo", "verdict")} | {
         "photo_name": row["name"],
         "box": stored_box(row["box"]),
         "product_id": product,
         "state": state,
-        "label": label,
+        "label": names.get(product) or product or state,
+        "certainty": prediction.certainty if prediction else 0,
     }
 
 

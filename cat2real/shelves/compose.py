@@ -57,8 +57,9 @@ class Bay:
             for x in np.arange(rng.uniform(-step, 0), behind.width, item.width):
                 item = self.scaled(self.choose_pack(), step, 2 * step) if rng.random() < 0.3 else item
                 behind.paste(item, (int(x), int(y)), item)
-        behind = ImageEnhance.Brightness(behind.filter(ImageFilter.GaussianBlur(rng.uniform(0.3, 1.5))))
-        self.image = Image.blend(behind.enhance(rng.uniform(0.2, 0.55)), self.image, rng.uniform(0, 0.3))
+        behind = behind.filter(ImageFilter.GaussianBlur(rng.uniform(0.3, 1.5)))
+        behind = ImageEnhance.Brightness(behind).enhance(rng.uniform(0.2, 0.55))
+        self.image = Image.blend(behind, self.image, rng.uniform(0, 0.3))
         if rng.random() < 0.7:
             fittings.draw_wire(self.image, rng, self.pack_size * rng.uniform(0.15, 0.45))
 

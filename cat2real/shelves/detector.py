@@ -25,11 +25,12 @@ from cat2real.shelves.rails import find_rails
 
 VERSION = 2
 # These were chosen on the training and validation photos of drinks shelves. Sizes are in pixels of a look.
-CONFIDENCE, CONFIDENCE_WITH_PHOTOS = 0.5, 0.44  # real photos teach it to doubt what only looks like a product
+CONFIDENCE, CONFIDENCE_WITH_PHOTOS = 0.46, 0.42  # real photos teach it to doubt what only looks like a product
 LOWEST = 0.05  # the confidence below which no box is given at all
 FIRST_LOOK, SHORTER_SIDE = 300_000, 380  # its pixels; and its least height, for a panorama
 MOST_PIXELS = 5_000_000  # of any look
-SMALL, LARGE = 36, 64  # a product's size outside which the photo is scaled anew
+SMALL, LARGE = 36, 80  # a product's size outside which the photo is scaled anew
+CLOSER, FURTHER = 40, 0.75  # the size that small products are brought to; and otherwise the second look's scale
 GAP_CONFIDENCE = 0.38
 GLANCE, FEW_RAILS, CLEARLY = 120_000, 0.025, 1.5  # see `upright_turn`
 TILE, OVERLAP = 840, 168  # attention is quadratic, so a larger look is taken in tiles
@@ -82,12 +83,12 @@ class Detector:
         size = origin.size if isinstance(origin, Image.Image) else read_header(origin).size
         area = size[0] * size[1]
 
-        def look(scale: float, turn: int) -> Tensor:
+        def look(scale: float, turn: int, mirrored: bool = False) -> Tensor:
             scale = min(scale, math.sqrt(MOST_PIXELS / area))
             across, down = (max(2, round(side * scale / self.patch)) * self.patch for side in size)
             photo = origin if isinstance(origin, Image.Image) else decode(origin, max(across, down))
             photo = photo.resize((across, down), Image.Resampling.BICUBIC, reducing_gap=3)
-            return self.look(np.array(photo.rotate(turn, expand=True)))
+            return self.look(np.array(photo.rotate(turn, expand=True)), mirrored)
 
         scale = min(math.sqrt(MOST_PIXELS / area), max(math.sqrt(FIRST_LOOK / area), SHORTER_SIDE / min(size)))
         looks, turn = [look(scale, 0)], 0
@@ -97,19 +98,22 @@ class Detector:
             looks = [look(scale, turn)] if turn else looks
         upright = size if turn % 180 == 0 else (size[1], size[0])
 
-        # The first look tells how large the products are, and so whether another is needed.
+        # The first look tells how large the products are, and a second errs differently, so they are averaged.
         sizes = [math.sqrt((x2 - x1) * (y2 - y1)) * scale for (x1, y1, x2, y2), _ in found_in(looks[0], upright, 0.4)]
         usual = float(np.median(sizes)) if sizes else SMALL
         if usual < SMALL and len(sizes) >= 20:  # a few specks are no reason to look closer
-            looks = [look(scale * min(3, 1.1 * SMALL / usual), turn), *(looks if usual > 0.75 * SMALL else [])]
+            looks = [look(scale * min(3, CLOSER / usual), turn, True), *(looks if usual > 0.75 * SMALL else [])]
         elif usual > LARGE:
-            looks = [look(scale * max(0.4, 0.85 * LARGE / usual), turn), *(looks if usual < 1.5 * LARGE else [])]
+            scale *= max(0.4, 0.8 * LARGE / usual)
+            looks = [look(scale, turn), look(scale * FURTHER, turn, True)]
+        else:
+            looks.append(look(scale * FURTHER, turn, True))
         cells = torch.cat([interpolate(part[None], looks[0].shape[1:], mode="bilinear") for part in looks]).mean(dim=0)
 
         products = found_in(cells, upright, self.confidence if confidence is None else confidence)
         sure = [box for box, chance in products if chance >= min(self.confidence, products[0].confidence)]
         rails = find_rails(cells[10].numpy(), sure, upright)
-        return Survey(turn, upright, products, found_in(cells[5:], upright, GAP_CONFIDENCE), rails)
+        return Survey(turn, upright, products, found_in(looks[0][5:], upright, GAP_CONFIDENCE), rails)
 
     def boxes_to_learn_from(self, photo: Picture) -> list[Box]:
         if (seen := self.survey(photo)).turn:
@@ -117,18 +121,19 @@ class Detector:
         return [] if seen.turn else [found.box for found in seen.products]
 
     @torch.no_grad()
-    def look(self, pixels: np.ndarray) -> Tensor:
+    def look(self, pixels: np.ndarray, mirrored: bool) -> Tensor:
         """[11, rows, columns]: `weighted_boxes` of the products and of the gaps, and the chance of a rail."""
         photo, (height, width) = torch.from_numpy(pixels), pixels.shape[:2]
+        photo = photo.flip(1) if mirrored else photo
         cells = torch.empty(11, 2 * height // self.patch, 2 * width // self.patch)
         for down, across in product(self.tiles(height), self.tiles(width)):
             features = patch_features(self.backbone, photo[None, down.pixels, across.pixels])
             *kinds, rails = self.head(features)
             corner = across.pixels.start, down.pixels.start
-            parts = [weighted_boxes(kind, corner, (width, height)) for kind in kinds]
+            parts = [weighted_boxes(kind, corner, (width, height), mirrored) for kind in kinds]
             tile = torch.cat([*parts, rails.sigmoid().cpu()])
             cells[:, down.cells, across.cells] = tile.view(11, 2 * features.shape[2], -1)[:, down.own, across.own]
-        return cells
+        return cells.flip(2) if mirrored else cells
 
     def tiles(self, length: int) -> list[Tile]:
         """Along one side. A tile sees a little more than the stretch that it answers for."""
@@ -141,9 +146,11 @@ class Detector:
         return tiles
 
 
-def weighted_boxes(found: Boxes, corner: tuple[int, int], size: tuple[int, int]) -> Tensor:
+def weighted_boxes(found: Boxes, corner: tuple[int, int], size: tuple[int, int], mirrored: bool) -> Tensor:
     """[5, cells] of one tile: each cell's confidence, and that times its box in fractions of the photo."""
     boxes = (found.corners[0].cpu() + torch.tensor(corner * 2)) / torch.tensor(size * 2)
+    if mirrored:
+        boxes = torch.stack([1 - boxes[:, 2], boxes[:, 1], 1 - boxes[:, 0], boxes[:, 3]], dim=1)
     return torch.cat([torch.ones(1, len(boxes)), boxes.T]) * found.logits.sigmoid().cpu()
 
 

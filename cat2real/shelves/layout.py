@@ -23,7 +23,7 @@ def places(boxes: Sequence[Box], rails: np.ndarray | None = None) -> list[ShelfP
     rows = rows_of_boxes(boxes) if rails is None or not len(rails) else rails_above(boxes, rails)
     positions = np.empty_like(rows)
     for row in set(rows):
-        from_left = sorted(np.flatnonzero(rows == row), key=lambda i: boxes[i][0] + boxes[i][2])
+        from_left = sorted(np.flatnonzero(rows == row).tolist(), key=lambda i: boxes[i][0] + boxes[i][2])
         positions[from_left] = np.arange(len(from_left))
     return list(map(ShelfPosition, (rows - rows.min() + 1).tolist(), (positions + 1).tolist()))
 

@@ -90,7 +90,7 @@ def examples(backbone: Backbone, shelves: Iterator[Shelf]) -> Iterator[Example]:
     for shelf in shelves:
         features = patch_features(backbone, torch.from_numpy(np.array(shelf.image))[None])
         cells = 2 * features.shape[3], 2 * features.shape[2]
-        rails = np.ravel(shelf.rails.resize(cells, Image.Resampling.BOX)) / 255 if shelf.rails else None
+        rails = np.asarray(shelf.rails.resize(cells, Image.Resampling.BOX)).ravel() / 255 if shelf.rails else None
         marks = (None if part is None else features.new_tensor(part) for part in (shelf.known, shelf.gaps, rails))
         yield Example(features.half(), features.new_tensor(shelf.boxes), *marks)
 

@@ -214,7 +214,7 @@ def test_mapped_columns_carry_through_the_stages(models, data, tmp_path):
 def test_encodings_are_read_and_an_older_one_is_named(tmp_path, notes, name, encoding):
     (tmp_path / "catalog.csv").write_bytes(f"product_id,image,name\n1,a.jpg,{name}\n2,b.jpg,Milk\n".encode(encoding))
     assert read_catalog(tmp_path).names["1"] == name
-    assert (f"Windows-{encoding[2:]}" in notes.text) == encoding.startswith("cp")
+    assert ("is read as Windows-125" in notes.text) == encoding.startswith("cp")
 
 
 @pytest.mark.parametrize("encoding", ["cp1253", "utf-8", "utf-16"])

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
+from bays import pack
 from kit import call, pattern, png, shelf_of, write_csv
 
 from cat2real import Recognizer, UserError
@@ -44,7 +45,7 @@ def test_its_answers_equal_predicts(shop, serve, detector, tmp_path):
         ]
     assert [(c["product_id"], c["facings"]) for c in boxed.json()["counts"]] == [("p0", 2), ("p5", 0), ("", 2)]
     assert client.get("/health").json().items() >= dict(model="enc.pt", catalog="index.sqlite", products=6).items()
-    assert client.get("/openapi.json").json()["paths"].keys() == {"/health", "/predict"}
+    assert client.get("/openapi.json").json()["paths"].keys() == {"/health", "/predict", "/audit"}
 
     mixed = predict(client, b"<html>", png(crops[0])).json()["predictions"]
     assert [p["status"] for p in mixed] == ["error", "ok"] and "damaged" in mixed[0]["note"]
@@ -112,6 +113,7 @@ def test_other_sites_and_large_bodies_are_refused(serve):
     ):
         assert client.post("/review/decisions", json=decision, headers=headers).status_code == 403
         assert client.get("/review/packshot?product=p0", headers=headers).status_code == 403
+    assert client.options("/review/undo", headers={"Origin": "http://other.test"}).status_code == 403  # no consent
     assert client.get("/", headers={"Sec-Fetch-Site": "cross-site"}).status_code == 200
     assert client.get("/review/packshot?product=../catalog.csv").status_code == 404
     with socket.create_connection((client.base_url.host, client.base_url.port)) as connection:
@@ -143,5 +145,19 @@ def test_a_full_queue_and_an_unannounced_body_are_refused(shop, monkeypatch):
 
     monkeypatch.setattr(guard, "MAX_BODY", 100)
     assert asyncio.run(post(content=chunks())) == 413
+    monkeypatch.setattr(guard, "MAX_BODY", 1000)
+    monkeypatch.setattr(guard, "MAX_HELD", 150)
+    assert asyncio.run(post(content=chunks())) == asyncio.run(post(content=bytes(200))) == 503
     monkeypatch.setattr(guard, "MAX_WAITING", 0)
     assert asyncio.run(post(json={})) == 503
+
+
+def test_a_long_assortment_is_taken_and_a_huge_png_is_not(bay_service, monkeypatch):
+    client, _ = bay_service
+    others = [f"0{7310000000000 + i}" for i in range(80_000)]
+    for only in ([*others[:3000], "p3"], json.dumps([*others, "p3"])):
+        (answer,) = predict(client, png(pack(3)), only=only).raise_for_status().json()["predictions"]
+        assert [match["product_id"] for match in answer["matches"]] == ["p3"]
+    monkeypatch.setattr("cat2real.service.api.MOST_HELD", 1000)
+    for path in ("/predict", "/audit", "/review/photos"):
+        assert client.post(path, files={"image": ("a.png", png(pack(3)))}).status_code == 413

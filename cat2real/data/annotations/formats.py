@@ -118,8 +118,8 @@ def yolo_marks(path: Path, code_page: str | None) -> Iterator[Mark]:
     folders = {base.joinpath(*in_images(file.relative_to(base).parts[:-1])) for file in files} | {
         f.parent for f in files
     }
-    for photo in (photo for photo in photos.values() if photo.parent in folders):
-        yield Mark(str(photo.absolute()), split=split_of(photo.relative_to(base).parts))
+    for image in (image for image in photos.values() if image.parent in folders):
+        yield Mark(str(image.absolute()), split=split_of(image.relative_to(base).parts))
     for file in files:
         parts = file.relative_to(base).with_suffix("").parts
         photo, split = photos.get(base.joinpath(*in_images(parts))) or photos.get(file.with_suffix("")), split_of(parts)

@@ -168,11 +168,16 @@ def read_details(data: Path, reading: Reading, wanted: Sequence[str]) -> dict[st
 def read_barcodes(data: Path, reading: Reading, ids: Iterable[str]) -> dict[str, str]:
     """From `barcode_key` to the product: for the ids themselves, and for the table's barcode columns if it is there."""
     pairs = []
-    if data.exists() and (source := find_catalog(data)) and source.is_file():
-        table = open_catalog(source, reading)
-        places = [i for i, cell in enumerate(table.header) if re.search(r"barcode|gtin|\b(ean|upc)", cell.casefold())]
-        for _, values, cells in catalog_rows(table) if places else ():
-            pairs += [(code, values["product_id"]) for i in places for code in re.split(r"[;,|:]", cells[i])]
+    try:
+        if (source := find_catalog(data)) and source.is_file():
+            table = open_catalog(source, reading)
+            places = [
+                i for i, cell in enumerate(table.header) if re.search(r"barcode|gtin|(\b|_)(ean|upc)", cell.casefold())
+            ]
+            for _, values, cells in catalog_rows(table) if places else ():
+                pairs += [(code, values["product_id"]) for i in places for code in re.split(r"[;,|:]", cells[i])]
+    except UserError as error:
+        note(f"the catalog's barcodes cannot be read, so only its ids count: {error}")
     products = defaultdict(set)
     for code, product in [*pairs, *((product, product) for product in ids)]:
         products[barcode_key(code)].add(product)

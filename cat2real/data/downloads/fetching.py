@@ -12,6 +12,7 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 
 import httpx
+import socksio
 
 from cat2real.data.pictures import BadImage
 from cat2real.errors import UserError
@@ -69,7 +70,7 @@ class Routes(httpx.BaseTransport):
             if (proxy := proxy_for(request.url)) not in self.transports:
                 try:
                     self.transports[proxy] = httpx.HTTPTransport(proxy=proxy)
-                except (ValueError, ImportError, httpx.InvalidURL):
+                except (ValueError, httpx.InvalidURL):
                     raise UserError(
                         "the proxy variables cannot be used: write http://HOST:PORT or socks5://HOST:PORT"
                     ) from None
@@ -129,7 +130,7 @@ class Fetcher(httpx.Client):
                     if not response.has_redirect_location:
                         return body(response), conditions_of(response) | {"address": str(url)}
                     url = url.join(response.headers["Location"])
-        except (httpx.TransportError, socket.gaierror) as error:
+        except (httpx.TransportError, socket.gaierror, socksio.SOCKSError) as error:
             raise TryAgain(f"cannot be fetched ({str(error) or type(error).__name__})") from None
         except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
             raise BadImage(f"cannot be fetched ({error})") from None

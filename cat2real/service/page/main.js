@@ -1,141 +1,50 @@
-// What each key and button does. A change is confirmed only when the service has said that it is on the disk.
+// The address decides the screen. This file has what all screens share: undo, the keys, and dropped files.
 
-import { PhotoView } from "./photo.js";
-import { ReviewView } from "./review.js";
-import { ask, byId, plural, say, tell } from "./shared.js";
+import "./labels.js";
+import { addToBay } from "./audit.js";
+import { searchFor } from "./chooser.js";
+import { addPhotos } from "./list.js";
+import { buttonFor } from "./photo.js";
+import { addressOf, byId, change, plural, refresh, say, tell } from "./shared.js";
 
-const isBusy = () => document.body.ariaBusy === "true";
+const BURST = 120; // milliseconds. Keys that follow each other faster are a scanner's or a typist's, and decide nothing
 
-// One thing at a time: a key that is pressed before the next crop is on the screen must not label it.
-// `work` returns what to say, and which photo and crop to show next.
-async function act(work) {
-  if (isBusy() || photoView.unsaved) return;
-  document.body.ariaBusy = "true";
-  try {
-    const { message = "", photo, crop } = await work();
-    say(message);
-    await show(photo, crop);
-  } catch (error) {
-    say(error.message, true);
-    await show().catch(() => {});
-  } finally {
-    document.body.ariaBusy = "false";
-  }
-}
+byId("undo").onclick = () =>
+  change(async () => {
+    const { crops, kept, photo } = await tell("undo");
+    const others = `someone else has changed ${plural(kept, "crop")} since`;
+    const message = !kept ? "Undone" : crops.length ? `Undone for ${plural(crops.length, "crop")}; ${others}` : `Not undone: ${others}`;
+    return { message, isError: kept > 0, address: photo && addressOf(photo, crops[0]) };
+  });
 
-async function show(photo, crop) {
-  await reviewView.show(crop);
-  const first = reviewView.group?.crops[0];
-  await photoView.show(photo ?? first?.photo ?? photoView.photo?.id, first?.id);
-  await reviewView.showProgress();
-}
+// A double click is one click.
+document.addEventListener("click", (event) => event.detail > 1 && event.target.closest("button:not([id^=zoom])") && event.stopPropagation(), true);
 
-// Go to a photo, and to its least certain crop that has no label.
-async function openPhoto(photo, message) {
-  const { crops } = await ask(`photos/${photo}`);
-  crops.sort((first, second) => first.certainty - second.certainty);
-  return { message, photo, crop: crops.find((crop) => !crop.verdict)?.id };
-}
-
-const actions = {
-  isBusy,
-  choose: (crop) => act(async () => ({ crop })),
-
-  decide: (verdict, product, name) =>
-    reviewView.group &&
-    act(async () => {
-      const { versions } = reviewView;
-      await tell("decisions", { versions, verdict, product });
-      byId("review-title").focus({ preventScroll: true });
-      return { message: `Saved ${plural(Object.keys(versions).length, "crop")}: ${name ?? verdict}` };
-    }),
-
-  undo: () =>
-    act(async () => {
-      const { crops } = await tell("undo");
-      return { message: crops.length ? "Undone" : "Someone else has changed that since", crop: crops[0] };
-    }),
-
-  addBox: async (box) => {
-    await act(async () => {
-      const { id } = await tell(`photos/${photoView.photo.id}/boxes`, { box });
-      return { message: "Saved the new box", crop: id };
-    });
-    photoView.focusChosen();
-  },
-
-  moveBox: (crop, box) =>
-    act(async () => {
-      await tell(`crops/${crop.id}/box`, { box, version: crop.version });
-      return { message: "Saved the box", crop: crop.id };
-    }),
-
-  removeBox: (crop = photoView.current) =>
-    crop &&
-    act(async () => {
-      await tell("decisions", { versions: { [crop.id]: crop.version }, verdict: "removed" });
-      return openPhoto(crop.photo, "Removed the box");
-    }),
-
-  upload: (files) =>
-    act(async () => {
-      const problems = [];
-      let photo;
-      for (const file of files) {
-        say(`Reading ${file.name}…`);
-        const body = new FormData();
-        body.append("image", file);
-        body.append("shelf", byId("are-shelves").checked);
-        await ask("photos", { method: "POST", body }).then(
-          (answer) => (photo = answer.id),
-          (error) => problems.push(`${file.name}: ${error.message}`),
-        );
-      }
-      if (problems.length) throw new Error(problems.join("; "));
-      return openPhoto(photo, `Added ${plural(files.length, "photo")}`);
-    }),
-
-  discard: () =>
-    act(async () => {
-      await ask(`photos/${photoView.photo.id}`, { method: "DELETE" });
-      photoView.photo = null;
-      return { message: "Discarded" };
-    }),
+let typed = [];
+let timer;
+document.onkeydown = (event) => {
+  const isText = event.target.matches("input:not([type=checkbox], [type=radio], [type=file])");
+  if (isText || event.ctrlKey || event.metaKey || event.altKey || event.repeat || byId("photo-screen").hidden) return;
+  if (event.key === "Enter" && !typed.length && event.target.matches("button, a, summary")) return;
+  if (event.key.length > 1 && !["Enter", "Escape", "Delete"].includes(event.key)) return;
+  if (event.key === " ") return;
+  event.preventDefault();
+  if (event.key === "/" && !typed.length) return byId("search").focus();
+  typed.push({ key: event.key, wasBusy: document.body.ariaBusy === "true" });
+  clearTimeout(timer);
+  timer = setTimeout(() => {
+    const keys = typed.splice(0);
+    if (keys.length > 3) searchFor(keys.map(({ key }) => (key.length > 1 ? "" : key)).join(""));
+    else if (keys.length > 1) say("Those keys came too fast, so nothing was done", true);
+    else if (!keys[0].wasBusy) buttonFor(keys[0].key.toLowerCase())?.click();
+  }, BURST);
 };
 
-const photoView = new PhotoView(actions);
-const reviewView = new ReviewView(actions);
-
-byId("undo").onclick = actions.undo;
-byId("not-in-catalog").onclick = () => actions.decide("not in the catalog");
-byId("not-a-product").onclick = () => actions.decide("not a product");
-byId("skip").onclick = () => actions.decide("skipped");
-byId("add-box").onclick = () => photoView.photo && actions.addBox(photoView.spareBox());
-byId("remove-box").onclick = () => actions.removeBox();
-byId("discard").onclick = actions.discard;
-byId("surest-first").onchange = () => actions.choose();
-byId("photo-list").onchange = (event) => act(() => openPhoto(Number(event.target.value)));
-byId("files").onchange = async ({ target }) => {
-  if (target.files.length) await actions.upload([...target.files]);
-  target.value = "";
-};
 document.ondragover = (event) => event.preventDefault();
 document.ondrop = (event) => {
   event.preventDefault();
-  if (event.dataTransfer.files.length) actions.upload([...event.dataTransfer.files]);
+  (byId("audit-screen").hidden ? addPhotos : addToBay)([...event.dataTransfer.files]);
 };
 
-const KEYS = { u: "undo", n: "not-in-catalog", x: "not-a-product", s: "skip", a: "add-box", delete: "remove-box" };
-document.onkeydown = (event) => {
-  if (event.target === byId("search") || event.ctrlKey || event.metaKey || event.altKey || event.repeat) return;
-  const key = event.key.toLowerCase();
-  const target = key === "/" ? byId("search") : (byId("candidates").children[key - 1] ?? byId(KEYS[key]));
-  if (!target) return;
-  event.preventDefault();
-  key === "/" ? target.focus() : target.click();
-};
-
-await act(async () => {
-  if (!(await reviewView.showProgress()).detector) byId("are-crops").checked = true;
-  return {};
-});
+window.onhashchange = () => refresh();
+await refresh();

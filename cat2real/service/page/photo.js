@@ -1,122 +1,137 @@
-// The photo with its boxes and counts. `actions` are those of main.js.
+// The screen of one photo, at #/photos/PHOTO or #/photos/PHOTO/CROP. No change leads to another photo.
 
-import { ask, byId, element } from "./shared.js";
+import * as canvas from "./canvas.js";
+import * as chooser from "./chooser.js";
+import { reviewNext } from "./list.js";
+import { addressOf, ask, byId, change, classOf, cropImage, element, isBusy, loaded, plural, refresh, say, screens, tell } from "./shared.js";
 
-const SMALLEST = 4; // pixels of the photo
-const SAVE_AFTER = 500; // milliseconds without an arrow key
-const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
+let photo = null;
+let image = null;
+let chosen = null;
+let moved = null; // the crop whose box is being edited; null for a new box
 
-export class PhotoView {
-  photo = null;
-  chosen = null; // a crop's id
-  unsaved = null; // a box that the arrow keys have moved
+screens.photo = async (photoId, cropId) => {
+  const isSame = Number(photoId) === photo?.id;
+  if (!isSame) say("Reading the photo…");
+  const shown = await ask(`photos/${Number(photoId)}`);
+  const crop = shown.crops.find((other) => other.id === Number(cropId));
+  const [picture, look, cropPicture] = await Promise.all([
+    isSame ? image : loaded(`review/photos/${shown.id}/image`, shown.name),
+    crop && tell(`crops/${crop.id}/look`),
+    crop && loaded(cropImage(crop, 480), "the chosen box"),
+  ]);
+  return () => {
+    [photo, image, chosen] = [shown, picture, look?.crop];
+    const products = photo.counts.filter((count) => count.product_id);
+    const numbers = new Map(products.map((count, i) => [count.product_id, i + 1]));
+    byId("photo-name").textContent = photo.name;
+    byId("download").href = `review/photos/${photo.id}/counts.csv`;
+    canvas.draw(photo, image, numbers, choose);
+    canvas.mark("chosen", (other) => other.id === chosen?.id);
+    chooser.draw(look, cropPicture, decide);
+    drawCounts(numbers);
+    showPanel();
+    if (!isSame || chosen) [window, byId("panel")].forEach((part) => part.scrollTo(0, 0));
+  };
+};
 
-  constructor(actions) {
-    this.actions = actions;
-    byId("canvas").onpointerdown = (event) => this.startDrag(event);
-  }
+function choose(crop) {
+  if (isBusy() || canvas.edited()) return;
+  history.replaceState(null, "", addressOf(photo.id, crop?.id));
+  refresh();
+}
 
-  async show(id, chosen) {
-    const photos = await ask("photos");
-    id ??= photos[0]?.id;
-    this.photo = id ? await ask(`photos/${id}`) : null;
-    this.chosen = chosen;
-    byId("photo").hidden = !this.photo;
-    if (!this.photo) return;
-    if (!photos.some((photo) => photo.id === id)) photos.push(this.photo);
-    byId("photo-list").replaceChildren(...photos.map((photo) => new Option(photo.name, photo.id, false, photo.id === id)));
-    Object.assign(byId("photo-image"), { src: `review/photos/${id}/image`, alt: this.photo.name });
-    byId("canvas").style.setProperty("--shape", this.photo.width / this.photo.height);
+function showPanel() {
+  const isEditing = Boolean(canvas.edited());
+  byId("editing").hidden = !isEditing;
+  byId("chooser").hidden = isEditing || !chosen;
+  byId("nothing-chosen").hidden = isEditing || Boolean(chosen);
+  const open = photo.crops.filter((crop) => !crop.verdict).length;
+  byId("photo-state").textContent = `${open} of ${photo.crops.length} boxes are not reviewed. Choose a box to see its name, or to correct it.`;
+  byId("next-text").textContent = open ? "Review the most doubtful box" : "Go on to another photo";
+}
 
-    const hadFocus = byId("boxes").contains(document.activeElement);
-    byId("boxes").replaceChildren(...this.photo.crops.map((crop) => this.boxButton(crop)));
-    if (hadFocus) this.focusChosen();
-    const cells = (count) => [count.name, count.product_id, count.facings].map((text) => element("td", {}, text));
-    byId("counts").replaceChildren(...this.photo.counts.map((count) => element("tr", {}, ...cells(count))));
-  }
-
-  focusChosen() {
-    byId("boxes").querySelector(".chosen")?.focus({ preventScroll: true });
-  }
-
-  // The box that has the keyboard's focus, or else the one under review.
-  get current() {
-    return document.activeElement.crop ?? this.photo?.crops.find((crop) => crop.id === this.chosen);
-  }
-
-  boxButton(crop) {
-    const button = element("button", { title: crop.label, crop }, element("span", {}, crop.label), element("i"));
-    button.className = `box ${crop.state.replaceAll(" ", "-")} ${crop.id === this.chosen ? "chosen" : ""}`;
-    button.onclick = (event) => event.detail === 0 && this.actions.choose(crop.id); // by Enter or Space
-    button.onkeydown = (event) => this.nudge(event, button);
-    crop.box ??= [0, 0, this.photo.width, this.photo.height];
-    this.place(button, crop.box);
-    return button;
-  }
-
-  place(button, [x1, y1, x2, y2]) {
-    const across = (x) => `${(100 * x) / this.photo.width}%`;
-    const down = (y) => `${(100 * y) / this.photo.height}%`;
-    Object.assign(button.style, { left: across(x1), top: down(y1), width: across(x2 - x1), height: down(y2 - y1) });
-  }
-
-  // The box moved by dx and dy, or only its bottom right corner; within the photo.
-  shifted([x1, y1, x2, y2], dx, dy, cornerOnly) {
-    const within = (value, low, high) => Math.round(Math.max(low, Math.min(high, value)));
-    dx = within(dx, cornerOnly ? x1 - x2 + SMALLEST : -x1, this.photo.width - x2);
-    dy = within(dy, cornerOnly ? y1 - y2 + SMALLEST : -y1, this.photo.height - y2);
-    return cornerOnly ? [x1, y1, x2 + dx, y2 + dy] : [x1 + dx, y1 + dy, x2 + dx, y2 + dy];
-  }
-
-  nudge(event, button) {
-    if (!ARROWS[event.key]) return;
-    event.preventDefault();
-    if (this.actions.isBusy() || (this.unsaved && this.unsaved.crop !== button.crop)) return;
-    const step = Math.ceil(Math.max(this.photo.width, this.photo.height) / 400);
-    const [dx, dy] = ARROWS[event.key].map((sign) => sign * step);
-    const box = this.shifted(this.unsaved?.box ?? button.crop.box, dx, dy, event.shiftKey);
-    this.place(button, box);
-    clearTimeout(this.unsaved?.timer);
-    const save = () => {
-      this.unsaved = null;
-      this.actions.moveBox(button.crop, box);
+function drawCounts(numbers) {
+  const rows = photo.counts.map(({ product_id: id, name, facings, sure }) => {
+    const sign = element("span", { className: `key ${id ? "" : classOf(name)}` }, numbers.get(id) ?? (name.startsWith("not") ? "×" : "?"));
+    const cells = [sign, element("button", {}, name || id, " ", element("small", {}, name ? id : "")), facings, id ? sure : ""];
+    const row = element("tr", {}, ...cells.map((cell) => element("td", {}, cell)));
+    row.onclick = () => {
+      const wasLit = row.classList.contains("lit");
+      for (const other of rows) other.classList.toggle("lit", other === row && !wasLit);
+      canvas.mark("lit", (crop) => !wasLit && crop.product_id === id && Boolean(id || crop.state === name));
     };
-    this.unsaved = { crop: button.crop, box, timer: setTimeout(save, SAVE_AFTER) };
-  }
+    return row;
+  });
+  byId("counts").replaceChildren(...rows);
+  for (const name of ["facings", "sure"]) byId(`total-${name}`).textContent = photo.counts.reduce((sum, count) => sum + count[name], 0);
+}
 
-  // On a box, a drag moves it and a click chooses it. Elsewhere a mouse draws a new one, and a finger scrolls.
-  startDrag(down) {
-    const existing = down.target.closest(".box");
-    if (down.button || this.actions.isBusy() || (!existing && down.pointerType === "touch")) return;
-    const frame = byId("canvas").getBoundingClientRect();
-    const scale = this.photo.width / frame.width;
-    const [x, y] = [down.clientX - frame.left, down.clientY - frame.top].map((value) => Math.round(value * scale));
-    const button = existing ?? byId("boxes").appendChild(element("div", { className: "box chosen" }));
-    let box = null;
-    if (!existing) this.place(button, [x, y, x, y]);
+// This photo's open crop that most needs a look.
+function nextOpen(besides = {}) {
+  const order = byId("surest-first").checked ? -1 : 1;
+  const open = photo.crops.filter((crop) => !crop.verdict && !(crop.id in besides));
+  return open.sort((first, second) => order * (first.certainty - second.certainty))[0];
+}
 
-    document.onpointermove = (move) => {
-      const [dx, dy] = [move.clientX - down.clientX, move.clientY - down.clientY].map((value) => value * scale);
-      if (!box && Math.hypot(dx, dy) < 5 * scale) return;
-      const corner = [x + Math.min(0, dx), y + Math.min(0, dy)].map((value) => Math.max(0, Math.round(value)));
-      box = existing
-        ? this.shifted(existing.crop.box, dx, dy, down.target.tagName === "I")
-        : this.shifted([...corner, ...corner], Math.abs(dx), Math.abs(dy), true);
-      this.place(button, box);
-    };
-    document.onpointerup = document.onpointercancel = (end) => {
-      document.onpointermove = document.onpointerup = document.onpointercancel = null;
-      if (!existing) button.remove();
-      if (end.type === "pointercancel") return existing && this.place(existing, existing.crop.box);
-      if (existing) box ? this.actions.moveBox(existing.crop, box) : this.actions.choose(existing.crop.id);
-      else if (box) this.actions.addBox(box);
-    };
-  }
+function decide(verdict, product, name) {
+  change(async () => {
+    const versions = chooser.versions();
+    const { conflicts } = await tell("decisions", { versions, verdict, product });
+    const message = `Saved ${plural(Object.keys(versions).length, "crop")}: ${name ?? (verdict || "no label")}`;
+    if (conflicts.length) return { message: `${message}. But a copy of it is labelled ${conflicts[0].label}`, isError: true };
+    const stays = !["", "skipped"].includes(chosen.verdict); // a correction is no step of the review
+    return { message, address: addressOf(photo.id, stays ? chosen.id : nextOpen(versions)?.id) };
+  });
+}
 
-  // Beside the current box and as large; or else in the middle.
-  spareBox() {
-    const { width, height } = this.photo;
-    const box = this.current?.box ?? [0.4 * width, 0.4 * height, 0.6 * width, 0.6 * height].map(Math.round);
-    return this.current ? this.shifted(box, box[2] - box[0], 0, false) : box;
-  }
+function edit(crop, box) {
+  if (isBusy()) return;
+  moved = crop;
+  box ? canvas.startEditing(box) : canvas.stopEditing();
+  showPanel();
+  document.activeElement.blur();
+  [window, byId("panel")].forEach((part) => part.scrollTo(0, 0));
+}
+
+byId("not-in-catalog").onclick = () => decide("not in the catalog");
+byId("not-a-product").onclick = () => decide("not a product");
+byId("unlabel").onclick = () => decide("");
+byId("skip").onclick = () => (["", "skipped"].includes(chosen.verdict) ? decide("skipped") : choose(nextOpen()));
+byId("close").onclick = () => choose(null);
+byId("next").onclick = () => (nextOpen() ? choose(nextOpen()) : isBusy() || reviewNext());
+byId("adjust").onclick = () => edit(chosen, canvas.boxOf(chosen));
+byId("add-box").onclick = () => edit(null, canvas.spareBox(chosen));
+byId("cancel-box").onclick = () => edit(null, null);
+
+byId("save-box").onclick = () =>
+  change(async () => {
+    const box = canvas.edited();
+    if (moved) await tell(`crops/${moved.id}/box`, { box, version: moved.version });
+    const { id } = moved ?? (await tell(`photos/${photo.id}/boxes`, { box }));
+    return { message: moved ? "Saved the box" : "Saved the new box", address: addressOf(photo.id, id) };
+  });
+
+byId("remove-box").onclick = () =>
+  change(async () => {
+    await tell("decisions", { versions: { [chosen.id]: chosen.version }, verdict: "removed" });
+    return { message: "Removed the box", address: addressOf(photo.id) };
+  });
+
+byId("remove-photo").onclick = () => {
+  const labels = photo.crops.filter((crop) => !["", "skipped"].includes(crop.verdict)).length;
+  if (isBusy() || !confirm(`Remove ${photo.name}, with its ${plural(labels, "label")}? Undo brings it back.`)) return;
+  change(async () => {
+    await tell(`photos/${photo.id}/removal`);
+    return { message: `Removed ${photo.name}`, address: "#/photos" };
+  });
+};
+
+const KEYS = { u: ["undo"], n: ["not-in-catalog"], x: ["not-a-product"], s: ["skip"], l: ["tick-all"], m: ["adjust"], a: ["add-box"] };
+Object.assign(KEYS, { delete: ["remove-box"], enter: ["save-box", "next"], escape: ["cancel-box", "close"], "+": ["zoom-in"], "-": ["zoom-out"] });
+
+// The button that a key stands for, if it is showing.
+export function buttonFor(key) {
+  const buttons = [byId("candidates").children[key - 1], ...(KEYS[key] ?? []).map(byId)];
+  return buttons.find((button) => button?.offsetParent);
 }

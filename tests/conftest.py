@@ -11,17 +11,16 @@ import bays
 import httpx
 import pytest
 import torch
-import uvicorn
 from kit import FAMILIES, Shop, call, command, make_data, make_model, stage1_flags
 
 from cat2real import Recognizer
 from cat2real.model.encoder import Encoder
-from cat2real.service.app import make_app
 
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ |= {"CAT2REAL_CACHE": str(tmp_path_factory.mktemp("cache")), "OMP_NUM_THREADS": "1"}
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # only test_gpu.py uses a GPU
     os.environ["no_proxy"] = "127.0.0.1,localhost"
     os.environ["NUMBA_DISABLE_JIT"] = "1"  # compiling UMAP takes a minute
     torch.set_num_threads(1)
@@ -116,6 +115,10 @@ def exact(monkeypatch):
 @pytest.fixture
 def bay_service(store, exact, tmp_path):
     """The service in this process, on a copy of that index and its data. Gives a client and the data folder."""
+    import uvicorn
+
+    from cat2real.service.app import make_app
+
     folder = shutil.copytree(store.parent, tmp_path / "store")
     call("recognize", "index", "--index", folder / "index", "--data", folder)
     app = make_app(Recognizer(folder / "index", detector="exact"), folder, None)

@@ -4,6 +4,8 @@ Its tensors do not mix with the host's and do not turn into arrays. As on Apple'
 So it finds a missing `.to(device)` or `.cpu()`. It says nothing about a real GPU's kernels, memory or speed.
 """
 
+import os
+
 import torch
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
@@ -80,3 +82,9 @@ def install():
         operation = getattr(getattr(aten, packet), overload or "default")
         kernels.impl(name, lambda *args, op=operation, **kwargs: on_host(op, *args, **kwargs), "PrivateUse1")
     kernels.impl("_copy_from", lambda source, target, *_: (target.held.copy_(source), target)[1], "PrivateUse1")
+
+
+def use_real():
+    """In its place, and in fp32, so that the results can be held against the processor's."""
+    del os.environ["CUDA_VISIBLE_DEVICES"]
+    torch.cuda.is_bf16_supported, torch.backends.cudnn.allow_tf32 = lambda **_: False, False

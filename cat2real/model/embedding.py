@@ -15,15 +15,17 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from cat2real.data.images import Source, load_image, pad_to_square
-from cat2real.data.images.margins import BLANK, MOST_NOISE, is_blank
-from cat2real.data.pictures import BadImage, Picture
+from cat2real.data.images import Source, load_image, load_squares, square_of
+from cat2real.data.images.margins import BLANK
+from cat2real.data.pictures import Picture
 from cat2real.errors import UserError
 from cat2real.feedback import progress
 from cat2real.model.cache import Cache
 from cat2real.model.devices import on_device
 from cat2real.model.encoder import Encoder, Halves, all_frozen
 from cat2real.streams import batches, in_threads, loader_threads
+
+MANY = 128  # files, for which it pays to use other processes
 
 
 class Request(NamedTuple):
@@ -33,7 +35,7 @@ class Request(NamedTuple):
 
 
 class Fetched(NamedTuple):
-    request: Request
+    name: Hashable  # its request's
     pixels: np.ndarray | None = None
     hidden: np.ndarray | None = None  # instead of the pixels, if the cache has it
     key: str = ""  # under which to cache the output
@@ -65,6 +67,7 @@ class Embedder:
         self.workers = loader_threads(workers)
         self.cache = Cache(self.halves.name(), cache_gb) if cache_gb and self.halves.name else None
         self.keys: dict[Hashable, str] = {}  # from a request's name to its entry in the cache
+        self.loads_in_processes = encoder.device.type == "cuda" and self.workers > 1 and not self.cache
         self.reserved = 0
         self.marks_blanks = False  # if so, a blank image keeps its vector and has the error BLANK
 
@@ -73,7 +76,11 @@ class Embedder:
         order = list(range(len(sources)))  # photo by photo, so that each is decoded once
         order.sort(key=lambda i: source.path if isinstance(source := sources[i], Picture) and source.box else "")
         vectors, errors = torch.empty(0), dict[int, str]()
-        chunks = self.lower(self.request(sources[i]) for i in progress(order, label, "image"))
+        in_order = (sources[i] for i in progress(order, label, "image"))
+        if self.loads_in_processes and len(sources) >= MANY and all(isinstance(s, Picture | str) for s in sources):
+            chunks = self.lower_fetched(self.fetched_in_processes(in_order))
+        else:
+            chunks = self.lower(map(self.request, in_order))
         for rows, (hidden, problems) in zip(batches(order, self.halves.chunk), chunks, strict=True):
             with torch.no_grad():
                 part = self.encoder.finish(self.halves.upper(hidden), catalog).cpu()
@@ -118,7 +125,22 @@ class Embedder:
     def lower(self, requests: Iterable[Request]) -> Iterator[tuple[Tensor, list[str]]]:
         """For each chunk, the lower half's output, and each image's error or ""."""
         ahead = max(16, 2 * self.halves.chunk // max(1, self.workers))
-        for chunk in batches(in_threads(self.fetch, requests, self.workers, ahead), self.halves.chunk):
+        return self.lower_fetched(in_threads(self.fetch, requests, self.workers, ahead))
+
+    def fetched_in_processes(self, files: Iterable[Source]) -> Iterator[Fetched]:
+        """Threads share Python's lock, and cannot keep a GPU busy."""
+        from joblib.externals.loky import get_reusable_executor  # unlike multiprocessing, it reruns no user's script
+
+        pool, size, trim = get_reusable_executor(self.workers), self.encoder.size, self.encoder.trim
+
+        def load(part: list[Source]) -> list[tuple[np.ndarray, str]]:
+            return pool.submit(load_squares, part, size, trim, self.marks_blanks).result()
+
+        for part in in_threads(load, batches(files, MANY // 8), 2 * self.workers, ahead=2):
+            yield from (Fetched(None, pixels, error=error) for pixels, error in part)
+
+    def lower_fetched(self, fetched: Iterable[Fetched]) -> Iterator[tuple[Tensor, list[str]]]:
+        for chunk in batches(fetched, self.halves.chunk):
             new = [i for i, item in enumerate(chunk) if item.hidden is None]
             known = [i for i, item in enumerate(chunk) if item.hidden is not None]
             parts = [self.compute([chunk[i] for i in new])] if new else []
@@ -132,29 +154,24 @@ class Embedder:
         hidden = self.halves.lower(on_device(np.array([item.pixels for item in items]), self.encoder.device))
         if self.cache and not self.cache.is_full and any(item.key for item in items):
             for item, row in zip(items, for_cache(hidden), strict=True):
-                if item.key and self.cache.put(item.key, row, self.reserved * row.nbytes) and item.request.name:
-                    self.keys[item.request.name] = item.key
+                if item.key and self.cache.put(item.key, row, self.reserved * row.nbytes) and item.name:
+                    self.keys[item.name] = item.key
         return hidden
 
     def fetch(self, request: Request) -> Fetched:
         """On a loader thread: the cached output if there is one, and else the pixels."""
-        cache, size = self.cache, self.encoder.size
-        if cache and request.name in self.keys and (hidden := cache.get(self.keys[request.name])) is not None:
-            return Fetched(request, hidden=hidden)
-        try:
-            pixels = pad_to_square(image := request.load(), size)
-        except BadImage as error:
-            return Fetched(request, np.zeros((size, size, 3), np.uint8), error=str(error))
-        if self.marks_blanks and is_blank(image, MOST_NOISE):
-            return Fetched(request, pixels, error=BLANK)
-        if not (cache and request.recurs):
-            return Fetched(request, pixels)
+        cache, name = self.cache, request.name
+        if cache and name in self.keys and (hidden := cache.get(self.keys[name])) is not None:
+            return Fetched(name, hidden=hidden)
+        pixels, error = square_of(request.load, self.encoder.size, self.marks_blanks)
+        if error or not (cache and request.recurs):
+            return Fetched(name, pixels, error=error)
         key = hashlib.sha256(pixels.tobytes()).hexdigest()[:32]
         if (hidden := cache.get(key)) is None:
-            return Fetched(request, pixels, key=key)
-        if request.name:
-            self.keys[request.name] = key
-        return Fetched(request, hidden=hidden)
+            return Fetched(name, pixels, key=key)
+        if name:
+            self.keys[name] = key
+        return Fetched(name, hidden=hidden)
 
 
 def for_cache(hidden: Tensor) -> np.ndarray:

@@ -55,9 +55,9 @@ def alike(data: Path, recognizer: Recognizer, crop: sqlite3.Row, score: float) -
                 f"{CROPS} WHERE verdict = :verdict AND product = :product AND version = :version AND crops.id != :id"
             )
             return db.execute(f"{query} LIMIT {GROUP}", dict(crop)).fetchall()
-        kinds = "photo = :photo", "suggested = :suggested AND photo != :photo"
-        query = f"{CROPS} WHERE verdict = '' AND crops.id != :id AND %s LIMIT {COMPARED}"
-        others = [row for kind in kinds for row in db.execute(query % kind, dict(crop))]
+        kinds = "photo = :photo", f"suggested = :suggested AND photo != :photo LIMIT {COMPARED}"
+        query = f"{CROPS} WHERE verdict = '' AND crops.id != :id AND "
+        others = [row for kind in kinds for row in db.execute(query + kind, dict(crop))]
     return like(recognizer, crop, others, min(COPY, 1 - LIKENESS * (1 - score)))[:GROUP]
 
 

@@ -40,3 +40,11 @@ def test_what_is_made_from_dinov3_carries_its_notice(models, data, trained, tmp_
     stored = {item.key: item.value for item in onnx.load(tmp_path / "export/model.onnx").metadata_props}
     assert "DINOv3 License" in stored["licence"] and "DINOv3 License" in torch.load(tmp_path / "enc1.pt")["licence"]
     assert "licence" not in torch.load(trained / "enc1.pt")
+
+
+def test_loader_processes_give_what_threads_give(models, data):
+    files = [str(path) for path in sorted(data.glob("images/*"))] * 2 + [str(data / "catalog.csv")]
+    embedder = load_model(str(models["dinov2"]), 32).embedder(workers=2)
+    in_threads, embedder.loads_in_processes = embedder.embed(files), True
+    in_processes = embedder.embed(files)
+    assert torch.equal(in_processes.vectors, in_threads.vectors) and list(in_processes.errors) == [144]

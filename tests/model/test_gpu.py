@@ -1,4 +1,4 @@
-"""Every command on a pretend GPU gives what it gives on the processor."""
+"""Every command on a GPU gives what it gives on the processor. With no NVIDIA card, the GPU is a pretend one."""
 
 import json
 from concurrent.futures import ProcessPoolExecutor
@@ -9,10 +9,14 @@ import pytest
 import torch
 from kit import call, make_data, pattern, read_csv, shelf_of, stage1_flags, weights
 
+from cat2real.model.devices import has_nvidia_gpu
+
+NAME, INSTALL = ("cuda", pretend_gpu.use_real) if has_nvidia_gpu() else (pretend_gpu.NAME, pretend_gpu.install)
+
 
 @pytest.fixture(scope="module")
 def gpu():
-    with ProcessPoolExecutor(1, get_context("spawn"), pretend_gpu.install) as process:
+    with ProcessPoolExecutor(1, get_context("spawn"), INSTALL) as process:
         yield lambda work, *args: process.submit(work, *args).result()
 
 
@@ -21,10 +25,10 @@ def on_both(gpu, tmp_path):
     """Runs a command on each device, with a folder for each in the place of OUT, and gives those folders."""
 
     def on_both(script, *args):
-        for device in ("cpu", pretend_gpu.NAME):
+        for device in ("cpu", NAME):
             (tmp_path / device).mkdir(exist_ok=True)
             gpu(call, script, *(str(arg).replace("OUT", str(tmp_path / device)) for arg in args), "--device", device)
-        return tmp_path / "cpu", tmp_path / pretend_gpu.NAME
+        return tmp_path / "cpu", tmp_path / NAME
 
     return on_both
 

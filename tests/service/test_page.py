@@ -76,6 +76,7 @@ def touch(page, *paths):
         points = [dict(x=x + (u - x) * step / 6, y=y + (v - y) * step / 6) for (x, y), (u, v) in paths]
         session.send("Input.dispatchTouchEvent", dict(type="touchMove" if step else "touchStart", touchPoints=points))
     session.send("Input.dispatchTouchEvent", dict(type="touchEnd", touchPoints=[]))
+    page.wait_for_timeout(600)  # Chromium takes a tap right after a swipe for the end of it
 
 
 def middle(locator):

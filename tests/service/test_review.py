@@ -154,8 +154,9 @@ def test_an_answer_that_rests_on_a_reviewed_crop_is_not_vouched_for(shop, serve)
     decide(client, [1], "product", "p4").raise_for_status()
     shop.index()
     shop.calibrate()
-    itself, similar = Recognizer(shop.file).predict([pattern(77), pattern(77, 25, 3)])
-    assert similar.label and similar.matches[0].score < 0.98 and (itself.status, similar.status) == ("ok", "guess")
+    itself, *others = Recognizer(shop.file).predict([pattern(77, noise, noise) for noise in range(60)])
+    resting = [p.status for p in others if p.label and p.matches[0].score < 0.98]
+    assert itself.status == "ok" and resting and "ok" not in resting
 
 
 @pytest.mark.parametrize("seed", range(3))

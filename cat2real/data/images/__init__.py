@@ -4,14 +4,15 @@ import io
 import math
 import os
 import threading
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageFile, ImageOps
 
 from cat2real.data.images.decoding import WHITE, Encoded, decode, full_size, viewed
-from cat2real.data.images.margins import Trim, without_margin
+from cat2real.data.images.margins import BLANK, MOST_NOISE, Trim, is_blank, without_margin
 from cat2real.data.pictures import BadImage, Box, Picture
 
 
@@ -41,6 +42,20 @@ def load_image(source: Source, size: int, trim: Trim = "plain") -> Image.Image:
 
 def pad_to_square(image: Image.Image, size: int) -> np.ndarray:
     return np.array(ImageOps.pad(image, (size, size), Image.Resampling.BICUBIC, WHITE))
+
+
+def square_of(load: Callable[[], Image.Image], size: int, marks_blanks: bool) -> tuple[np.ndarray, str]:
+    """What an encoder is given, and the image's error or ""."""
+    try:
+        image = load()
+    except BadImage as error:
+        return np.zeros((size, size, 3), np.uint8), str(error)
+    return pad_to_square(image, size), BLANK if marks_blanks and is_blank(image, MOST_NOISE) else ""
+
+
+def load_squares(sources: list[Source], size: int, trim: Trim, marks_blanks: bool) -> list[tuple[np.ndarray, str]]:
+    """For a loader process, which need not import torch."""
+    return [square_of(partial(load_image, source, size, trim), size, marks_blanks) for source in sources]
 
 
 def whole_photo(source: Source) -> Image.Image:

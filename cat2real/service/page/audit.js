@@ -53,8 +53,18 @@ function drawFindings({ products, gaps, notes, shelves_from: from }) {
   const keys = totals.flatMap(([status, rows]) => [element("span", { className: `key ${status}` }, `${rows.length} ${status}`), " "]);
   byId("audit-totals").replaceChildren(...keys, plural(gaps.length, "gap"));
   byId("audit-notes").textContent = [`Shelves count from the ${from}`, ...notes, "choose a product to see it on the shelf, or to correct it."].join("; ");
-  const ordered = [...products].sort((first, second) => second.needs_fixing - first.needs_fixing);
-  byId("findings").replaceChildren(...ordered.map(finding));
+  const [toFix, others] = [true, false].map((wanted) => products.filter((row) => row.needs_fixing === wanted).map(finding));
+  byId("findings").replaceChildren(...toFix, ...gaps.map((gap) => gapFinding(gap, products)), ...others);
+}
+
+const picture = (src) => element("img", { src, alt: "", loading: "lazy" });
+const placePicture = (photo, box) => picture(`review/photos/${photo}/place?box=${box.map(Math.round).join("&box=")}`);
+
+function gapFinding({ photo, x1, y1, x2, y2, shelf_row: shelf, product_id: id }, products) {
+  const owner = products.find((row) => row.product_id === id);
+  const about = element("small", {}, `shelf ${shelf}${owner ? ` · the place of ${owner.name || id}` : ""}`);
+  const text = element("div", {}, element("span", { className: "key" }, "gap"), about);
+  return element("a", { className: "finding", href: addressOf(photo) }, text, placePicture(photo, [x1, y1, x2, y2]));
 }
 
 function finding(row) {
@@ -63,11 +73,10 @@ function finding(row) {
   const details = [shelf !== null && `shelf ${shelf}`, `${row.facings}${row.planned ? ` of ${row.planned}` : ""} wide`, row.note];
   const text = element("div", {}, element("span", { className: `key ${row.status}` }, row.status), " ", element("b", {}, row.name || row.product_id));
   text.append(element("small", {}, details.filter(Boolean).join(" · ")));
-  const picture = (src) => element("img", { src, alt: "", loading: "lazy" });
   const made = element("a", { className: "finding" }, picture(packshot(row.product_id)), text);
   if (!place) return made;
   made.href = addressOf(place.photo, place.crop);
-  if (row.needs_fixing) made.append(picture(`review/photos/${place.photo}/place?box=${place.box.map(Math.round).join("&box=")}`));
+  if (row.needs_fixing) made.append(placePicture(place.photo, place.box));
   return made;
 }
 

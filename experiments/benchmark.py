@@ -1,4 +1,4 @@
-"""Speed and memory, beside the baselines, in one run. Needs `pip install ".[peers]"`.
+"""Speed and memory, beside the baselines, in one run. Needs `pip install ".[fast,peers,serve,export]"`.
 
 Reads a stage 1 checkpoint (Grocery's) and a stage 2 checkpoint of data with several views (GroZi's);
 checkpoints of the two presets; data folders; a detector, and a shelf photo.
@@ -28,7 +28,10 @@ from cat2real.model.devices import choose_device
 from cat2real.model.embedding import Embedder
 from cat2real.model.search import search
 from cat2real.streams import batches
-from experiments.runtimes import cold_rows, loader_rows, runtime_rows, shelf_rows
+from experiments.gpu import gpu_detector_rows, gpu_rows
+from experiments.limits import memory_rows
+from experiments.page import page_rows
+from experiments.runtimes import audit_rows, cold_rows, loader_rows, runtime_rows, shelf_rows
 from experiments.scale import scale_rows, workbook_rows
 from experiments.serving import detector_rows, endurance_rows, throughput_rows
 from experiments.step_speed import stage2_rows, stage3_rows
@@ -103,6 +106,11 @@ SETS = "avx", "amx", "fma", "neon", "sve", "bf16"  # the instruction sets that m
 NEEDS = {  # each part of the benchmark, and the flags without which it is left out
     "runtimes": ["best", "fast", "drinks", "distractors"],
     "shelf": ["fast", "drinks", "detector", "shelf"],
+    "audit": ["fast", "drinks", "detector", "shelf"],
+    "memory": ["stage1", "detector", "shelf"],
+    "page": [],
+    "gpu": ["gpu_backbone", "gpu_data"],
+    "gpu-detector": ["gpu_backbone", "detector", "shelf"],
     "loader": ["best", "drinks", "distractors"],
     "cold": ["grozi", "distractors"],
     "stage2": ["stage1"],
@@ -129,6 +137,8 @@ def main() -> None:
         parser.add_argument(f"--{name}", type=Path, metavar="DIR")
     parser.add_argument("--detector", type=Path, metavar="detector.pt")
     parser.add_argument("--shelf", type=Path, metavar="PHOTO", help="it is scaled to 12 megapixels")
+    parser.add_argument("--gpu-backbone", metavar="NAME", help="a SigLIP, for the rows on a GPU")
+    parser.add_argument("--gpu-data", type=Path, metavar="DIR", help="whose packshots it embeds")
     parser.add_argument("--only", nargs="+", choices=NEEDS, default=list(NEEDS))
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
@@ -136,6 +146,10 @@ def main() -> None:
         parts = dict(
             runtimes=runtime_rows(args.best, args.fast, args.drinks, args.distractors, Path(folder)),
             shelf=shelf_rows(args.fast, args.drinks, args.detector, args.shelf, Path(folder, "shelf")),
+            audit=audit_rows(args.fast, args.drinks, args.detector, args.shelf, Path(folder, "audit")),
+            memory=memory_rows(args.stage1, args.detector, args.shelf, Path(folder, "memory")),
+            page=page_rows(Path(folder, "page")),
+            gpu=gpu_rows(args.gpu_backbone, args.gpu_data),
             loader=loader_rows(args.best, args.drinks, args.distractors, Path(folder)),
             cold=cold_rows(args.grozi, args.distractors, Path(folder, "cold")),
             stage2=stage2_rows(args.stage1, folder),
@@ -150,6 +164,7 @@ def main() -> None:
             best=throughput_rows("best", args.best, Path(folder, "best"), 128),
             endurance=endurance_rows(args.stage1, Path(folder, "endurance")),
         )
+        parts["gpu-detector"] = gpu_detector_rows(args.detector, args.shelf)
         wanted = [name for name in args.only if all(getattr(args, flag) for flag in NEEDS[name])]
         has = [name for name, value in torch.cpu.get_capabilities().items() if value is True and name.startswith(SETS)]
         print(f"{torch.get_num_threads()} threads, with {', '.join(sorted(has))}\n")

@@ -1,9 +1,11 @@
 """The benchmark's rows on recognising from files to answers: beside other runtimes, and from an empty cache."""
 
+import copy
 import os
+import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
@@ -25,7 +27,8 @@ from cat2real.data.images import photo_slot
 from cat2real.data.loading import load_data
 from cat2real.data.pictures import Picture
 from cat2real.errors import import_extra
-from cat2real.model.checkpoints import load_model
+from cat2real.model import int8
+from cat2real.model.checkpoints import load_model, read_record
 from cat2real.model.embedding import Embedder
 from cat2real.streams import batches
 from cat2real.training.selection import sample_of
@@ -33,6 +36,7 @@ from experiments.timing import STEPS, Rows, race, row
 from experiments.variants import data_folder, rows_of, write_rows
 
 EACH = 12  # boxes, and as many packshots, in a round
+EXACT, ROUNDED = "transformers, fp32", "OpenVINO's own int8"
 Network = Callable[[np.ndarray], np.ndarray]
 
 
@@ -47,41 +51,61 @@ class Pooled(torch.nn.Module):
         return self.model(pixels).pooler_output
 
 
-def peers(ckpt: Path, folder: Path) -> dict[str, Network]:
-    """Neither runtime may report to its maker. Only OpenVINO has a default precision other than fp32."""
-    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
-    openvino, onnxruntime = import_extra("openvino", "peers"), import_extra("onnxruntime", "export")
+def peers(ckpt: Path, folder: Path, pixels: np.ndarray) -> dict[str, Network]:
+    """Each at its default, and in bf16 if the processor has that. None may report to its maker.
+
+    OpenVINO's own int8 is calibrated on `pixels`.
+    """
+    os.environ["NNCF_CI"] = "1"
+    onnxruntime, core, nncf = import_extra("onnxruntime", "export"), int8.core(), import_extra("nncf", "peers")
     onnxruntime.disable_telemetry_events()
-    encoder, file = load_model(ckpt, device="cpu").encoder, str(folder / "peer.onnx")
-    model, example = Pooled(encoder.backbone.model).eval(), torch.zeros(8, 3, encoder.size, encoder.size)
-    torch.onnx.export(model, (example,), file, input_names=["pixels"], verbose=False)
-    session, core = onnxruntime.InferenceSession(file), openvino.Core()
-    exact, usual = core.compile_model(file, "CPU", {"INFERENCE_PRECISION_HINT": "f32"}), core.compile_model(file, "CPU")
+    nncf.disable_logging()
+    model, file = Pooled(load_model(ckpt, device="cpu").encoder.backbone.model).eval(), str(folder / "peer.onnx")
+    torch.onnx.export(model, (torch.from_numpy(pixels[:8]),), file, input_names=["pixels"], verbose=False)
+    session, usual = onnxruntime.InferenceSession(file), core.compile_model(file, "CPU")
+    samples = nncf.Dataset(np.split(pixels, len(pixels) // 8))
+    with redirect_stdout(sys.stderr):
+        rounded = core.compile_model(nncf.quantize(core.read_model(file), samples, model_type="transformer"), "CPU")
     precision = usual.get_property("INFERENCE_PRECISION_HINT").get_type_name()
-    return {
-        "transformers, fp32": torch.inference_mode()(lambda pixels: model(torch.from_numpy(pixels)).numpy()),
+    networks: dict[str, Network] = {
+        EXACT: torch.inference_mode()(lambda pixels: model(torch.from_numpy(pixels)).numpy()),
         "ONNX Runtime, fp32": lambda pixels: session.run(None, {"pixels": pixels})[0],
-        "OpenVINO, fp32": lambda pixels: exact(pixels)[0],
         f"OpenVINO at its default, {precision}": lambda pixels: usual(pixels)[0],
+        ROUNDED: lambda pixels: rounded(pixels)[0],
     }
+    if precision == "bf16":
+        half = torch.inference_mode()(copy.deepcopy(model).bfloat16())
+        networks["transformers, bf16"] = lambda pixels: half(torch.from_numpy(pixels).bfloat16()).float().numpy()
+    return networks
+
+
+def plain_pixels(pictures: Sequence[Picture], size: int) -> Iterator[np.ndarray]:
+    """What a careful user of a runtime would write: each photo is decoded once."""
+    photos = {path: Image.open(path).convert("RGB") for path in {picture.path for picture in pictures}}
+    for part in batches(pictures, 8):
+        crops = [ImageOps.pad(photos[p.path].crop(p.box), (size, size), color="white") for p in part]
+        yield np.ascontiguousarray(np.array(crops, np.float32).transpose(0, 3, 1, 2) / 127.5 - 1)
 
 
 def plain_answers(network: Network, size: int, catalog: np.ndarray, pictures: Sequence[Picture]) -> list[int]:
-    """What a careful user of a runtime would write: each photo is decoded once."""
-    photos = {path: Image.open(path).convert("RGB") for path in {picture.path for picture in pictures}}
-    answers = []
-    for part in batches(pictures, 8):
-        crops = [ImageOps.pad(photos[p.path].crop(p.box), (size, size), color="white") for p in part]
-        pixels = np.array(crops, np.float32).transpose(0, 3, 1, 2) / 127.5 - 1
-        vectors = network(np.ascontiguousarray(pixels))
-        answers += (vectors @ catalog[:, : vectors.shape[1]].T).argmax(axis=1).tolist()
-    return answers
+    vectors = np.concatenate([network(pixels) for pixels in plain_pixels(pictures, size)])
+    return (vectors @ catalog[:, : vectors.shape[1]].T).argmax(axis=1).tolist()
 
 
-def indexed(ckpt: Path, drinks: Path, folder: Path, detector: Path | None = None) -> Recognizer:
-    write_rows(folder / "catalog.csv", rows_of(drinks, "catalog.csv")[::4])
+def indexed(ckpt: Path | str, drinks: Path, folder: Path, detector: Path | None = None) -> Recognizer:
+    write_rows(folder / "catalog.csv", rows_of(drinks, "catalog.csv")[::16])
     with redirect_stdout(sys.stderr):
-        recognize.main(["index", "--ckpt", str(ckpt), "--data", str(folder), "--index", f"{folder}/index"])
+        recognize.main(
+            [
+                "index",
+                "--ckpt" if isinstance(ckpt, Path) else "--backbone",
+                str(ckpt),
+                "--data",
+                str(folder),
+                "--index",
+                f"{folder}/index",
+            ]
+        )
     return Recognizer(folder / "index", detector=detector)
 
 
@@ -90,9 +114,11 @@ def runtime_rows(best: Path, fast: Path, drinks: Path, distractors: Path, folder
     boxes.sort(key=lambda box: box.path)
     rounds = [boxes[100 * i :][:EACH] + packshots[100 * i :][:EACH] for i in range(STEPS + 1)]
     ours = {"best": indexed(best, drinks, folder / "best"), "fast": indexed(fast, drinks, folder / "fast")}
+    ours["frozen"] = indexed(read_record(best)["settings"]["backbone"], drinks, folder / "frozen")
     size, catalog = ours["best"].model.encoder.size, ours["best"].gallery.vectors.numpy()
     answering: dict[str, Callable[[Any], object]] = {name: recognizer.predict for name, recognizer in ours.items()}
-    answering |= {name: partial(plain_answers, peer, size, catalog) for name, peer in peers(best, folder).items()}
+    networks = peers(best, folder, np.concatenate(list(plain_pixels(rounds[0], size))))
+    answering |= {name: partial(plain_answers, peer, size, catalog) for name, peer in networks.items()}
 
     def take(name: str, turn: int) -> None:
         photo_slot.cache_clear()  # everyone decodes the photo
@@ -102,7 +128,17 @@ def runtime_rows(best: Path, fast: Path, drinks: Path, distractors: Path, folder
     measure = f"`best` in {ours['best'].model.encoder.backbone.arithmetic}, images/s"
     for name in sorted(seconds.keys() - ours.keys(), key=seconds.__getitem__):
         yield row(measure, 2 * EACH, seconds["best"], seconds[name], name)
+    fastest = min(networks.keys() - {ROUNDED}, key=seconds.__getitem__)
+    yield row("Frozen SigLIP 2, images/s", 2 * EACH, seconds["frozen"], seconds[fastest], fastest)
     yield row("`fast`, images/s", 2 * EACH, seconds["fast"], seconds["best"], "`best`")
+
+    backbone, cosines = ours["best"].model.encoder.backbone, []
+    for pixels in plain_pixels(rounds[1], size):
+        own = backbone.pool(backbone.through(backbone.model.embeddings(torch.from_numpy(pixels)), 0))
+        exact, theirs = (torch.tensor(networks[name](pixels)) for name in (EXACT, ROUNDED))
+        cosines.append([float(torch.cosine_similarity(exact, other).mean()) for other in (own, theirs)])
+    own, theirs = np.mean(cosines, axis=0)
+    yield ["Cosine with the exact vectors", f"{own:.3f}", f"{theirs:.3f} ({ROUNDED})", ""]
 
 
 def shelf_rows(fast: Path, drinks: Path, detector: Path, shelf: Path, folder: Path) -> Rows:
@@ -110,6 +146,40 @@ def shelf_rows(fast: Path, drinks: Path, detector: Path, shelf: Path, folder: Pa
     seconds = race(lambda _: photo_slot.cache_clear(), shelf=lambda _: recognizer.predict_shelf(shelf))["shelf"]
     found = len(recognizer.predict_shelf(shelf).facings)
     yield [f"A shelf photo of {found} products, from file to counts, with `fast`", f"{seconds:.1f} s", "", ""]
+
+
+def audit_rows(fast: Path, drinks: Path, detector: Path, shelf: Path, folder: Path) -> Rows:
+    """The real commands, on bays of two overlapping parts of the shelf photo."""
+    indexed(fast, drinks, folder)
+    photo, rng = Image.open(shelf).convert("RGB"), np.random.default_rng(0)
+    for bay, side in np.ndindex(50, 2):
+        (folder / str(bay)).mkdir(exist_ok=True)
+        left, top = 0.3 * side + 0.1 * rng.random(), 0.5 * rng.random()
+        part = np.array([left, top, left + 0.6, top + 0.5]) * (photo.size * 2)
+        photo.crop(tuple(part)).save(folder / f"{bay}/{side}.jpg")
+
+    def run(command: str, bays: int, out: str) -> tuple[float, float]:
+        """Seconds, and the peak of memory."""
+        words: list[Any] = [
+            sys.executable,
+            "recognize.py",
+            command,
+            "--index",
+            folder / "index",
+            "--detector",
+            detector,
+        ]
+        words += [*(folder / str(bay) for bay in range(bays)), "--out", folder / out]
+        start, process = time.perf_counter(), subprocess.Popen(words, stdout=subprocess.DEVNULL)
+        _, status, usage = os.wait4(process.pid, 0)
+        assert not status
+        return time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6
+
+    run("predict", 1, "out.csv")  # so that the model is compiled
+    for bays in (5, 50):
+        (ours, peak), (theirs, their_peak) = run("audit", bays, "audit"), run("predict", bays, "out.csv")
+        baseline = f"{theirs:.0f} s; {their_peak:.0f} MB (predict)"
+        yield [f"An audit of {bays} bays", f"{ours:.0f} s; {peak:.0f} MB", baseline, f"{ours / theirs:.2f}x the time"]
 
 
 def loader_rows(ckpt: Path, drinks: Path, distractors: Path, folder: Path) -> Rows:

@@ -27,8 +27,8 @@ CLIENTS, REQUESTS, PACKSHOTS = 16, 10_000, 81
 SCRIPT = sys.executable, "recognize.py"
 
 
-def megabytes(process: int | str) -> float:
-    return int(re.findall(r"VmRSS:\s+(\d+)", Path(f"/proc/{process}/status").read_text())[0]) * 1024 / 1e6
+def megabytes(process: int | str, field: str = "VmRSS") -> float:
+    return int(re.findall(rf"{field}:\s+(\d+)", Path(f"/proc/{process}/status").read_text())[0]) * 1024 / 1e6
 
 
 def detector_rows(file: Path, shelf: Path, folder: Path) -> Rows:
@@ -78,18 +78,26 @@ class Served(NamedTuple):
 
 
 @contextmanager
-def serving(ckpt: Path, folder: Path, crops: int) -> Iterator[Served]:
+def serving(ckpt: Path, folder: Path, crops: int, *flags: str | Path) -> Iterator[Served]:
     """The real command, warmed up, on an index of the checkpoint's catalog."""
     source, index = Path(read_record(ckpt)["data"]), folder / "served.sqlite"
     files = [crop.path for crop in load_crops(source, [])["train"][:crops]]
     write_rows(folder / "catalog.csv", rows_of(source, "catalog.csv")[:PACKSHOTS])
     with redirect_stdout(sys.stderr):
         recognize.main(["index", "--ckpt", str(ckpt), "--data", str(folder), "--index", str(index)])
-    with subprocess.Popen([*SCRIPT, "serve", "--index", index, "--port", "0"], stdout=subprocess.PIPE) as server:
+    with listening(index, *flags) as (process, port):
+        send(port, files[: crops // 8])
+        yield Served(process, port, index, files)
+
+
+@contextmanager
+def listening(index: Path, *flags: str | Path) -> Iterator[tuple[int, int]]:
+    """The service's process and port."""
+    with subprocess.Popen(
+        [*SCRIPT, "serve", "--index", index, "--port", "0", *flags], stdout=subprocess.PIPE
+    ) as server:
         try:
-            port = int(server.stdout.readline().rpartition(b":")[2]) if server.stdout else 0
-            send(port, files[: crops // 8])
-            yield Served(server.pid, port, index, files)
+            yield server.pid, int(server.stdout.readline().rpartition(b":")[2]) if server.stdout else 0
         finally:
             server.terminate()
 

@@ -160,7 +160,7 @@ def overlap(first: Photo, second: Photo) -> Overlap | None:
 
 
 def are_varied(vectors: np.ndarray, likeness: np.ndarray) -> bool:
-    """A run of one product may go on in the next photo. It proves an overlap only if each pack is most like its pair."""
+    """A run of one product may go on in the next photo. It is an overlap only if each pack is most like its pair."""
     among = vectors @ vectors.T
     return bool(among.min() < ALIKE or np.median(1 - likeness) + 0.01 < 0.5 * np.median(1 - among))
 

@@ -93,6 +93,12 @@ def use_one_heap() -> None:
         ctypes.CDLL(None).mallopt(arena_max, 1)
 
 
+def return_freed_memory() -> None:
+    """What loading a model has left over."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def launch() -> None:
     """The installed command: `cat2real stage1 ...` runs stage1.py. A wheel carries the scripts in cat2real/scripts."""
     if len(sys.argv) < 2 or sys.argv[1] not in SCRIPTS:

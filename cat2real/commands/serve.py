@@ -4,7 +4,7 @@ import os
 import socket
 from pathlib import Path
 
-from cat2real.commands.console import use_one_heap
+from cat2real.commands.console import return_freed_memory, use_one_heap
 from cat2real.commands.flags import Flags
 from cat2real.commands.indexing import open_recognizer
 from cat2real.data.catalogs import data_folder
@@ -27,6 +27,7 @@ def serve(flags: Flags) -> None:
             f"other machines can reach {flags.host}, so it needs a token: set CAT2REAL_TOKEN, or pass --token"
         )
     recognizer = open_recognizer(flags)
+    return_freed_memory()
     data = flags.data or Path(recognizer.metadata["data"])
     if flags.data and str(data_folder(data).resolve()) != recognizer.metadata["root"]:
         note(f"labels go to {data}, and `index` reads them only when it is given that folder with --data")

@@ -25,23 +25,23 @@ NARROWEST = 384  # in a narrower network, converting the numbers costs most of w
 COMPILED_GB = 1
 
 
-def cheapest(backbone: Backbone, trains: bool = False) -> str:
+def cheapest(backbone: Backbone, trains: bool = False, may_round: bool = True) -> str:
     """On a processor, blocks that train get exact inputs, so that the paper's recipe is the same on every machine."""
     device, has = backbone.mean.device, torch.cpu.get_capabilities()
     if has_bf16(device):
         return "bf16"
     if device.type != "cpu" or trains or backbone.model.config.hidden_size < NARROWEST:
         return "fp32"
-    if has.get("avx2") and find_spec("openvino"):
+    if may_round and has.get("avx2") and find_spec("openvino"):
         return "int8"
-    if has.get("avx2"):
+    if may_round and has.get("avx2"):
         note('this would run faster after pip install ".[fast]" in the checkout')
     return "bf16" if has.get("avx512_bf16") or has.get("amx_bf16") else "fp32"
 
 
 @torch.no_grad()
-def use_arithmetic(backbone: Backbone, name: str, frozen: int, any_size: bool = False) -> None:
-    """For the first `frozen` blocks. `name` is auto, fp32, bf16 or int8. With `any_size`, for whole photos."""
+def use_arithmetic(backbone: Backbone, name: str, frozen: int) -> None:
+    """For the first `frozen` blocks. `name` is auto, fp32, bf16 or int8."""
     name = cheapest(backbone, frozen < len(backbone.blocks)) if name == "auto" else name
     if name == "int8" and not (backbone.mean.device.type == "cpu" and torch.cpu.get_capabilities().get("avx2")):
         raise UserError("int8 needs --device cpu, on an x86 processor with AVX2: use --arithmetic auto")
@@ -49,7 +49,7 @@ def use_arithmetic(backbone: Backbone, name: str, frozen: int, any_size: bool = 
     if name == "fp32" or not frozen:
         return
     if name == "int8":  # DINOv2's last block has little to do
-        copies = in_int8(backbone, min(frozen, len(backbone.blocks) - backbone.kind.startswith("dinov2")), any_size)
+        copies = in_int8(backbone, min(frozen, len(backbone.blocks) - backbone.kind.startswith("dinov2")))
     else:
         copies = in_bf16(nn.ModuleList(backbone.blocks[:frozen]))
     backbone.running = [*copies, *backbone.blocks[len(copies) :]]
@@ -61,19 +61,19 @@ def in_bf16(blocks: nn.ModuleList) -> list[nn.Module]:
     return list(copy.deepcopy(blocks, instead).to(torch.bfloat16))
 
 
-def in_int8(backbone: Backbone, count: int, any_size: bool) -> list[nn.Module]:
+def in_int8(backbone: Backbone, count: int) -> list[nn.Module]:
     """The first blocks, as an earlier command has compiled them if there was one."""
     from cat2real.model import int8
 
     blocks, pictures = nn.ModuleList(backbone.blocks[:count]), backbone.patches(drawn_packs(backbone.size))
     heads = backbone.model.config.num_attention_heads
-    shape = int8.Shape(-1 if any_size else pictures.shape[1], heads, backbone.kind == "dinov3_vit")
+    shape = int8.Shape(pictures.shape[1], heads, backbone.kind == "dinov3_vit")
     machine = [int8.openvino().__version__, dict(torch.cpu.get_capabilities()), package_fingerprint(PIXELS_TO_VECTORS)]
     about = [shape, backbone.architecture(), backbone.preprocessing, machine]
     cache = Cache(fingerprint(backbone.parameters(), about), COMPILED_GB, "compiled")
     kept = [content for i in range(count) if (content := cache.get(str(i))) is not None]
     if len(kept) == count:
-        return [int8.unpacked(content, shape) for content in kept]
+        return [int8.unpacked(content) for content in kept]
 
     seen: dict[nn.Module, Tensor] = {}
     layers = (part for part in blocks.modules() if isinstance(part, nn.Linear))

@@ -54,7 +54,7 @@ class Int8Block(nn.Module):
 
 
 class Shape(NamedTuple):
-    tokens: int  # of an image; -1 for any number, which is slower
+    tokens: int  # of an image
     heads: int
     is_rotary: bool
 
@@ -64,12 +64,12 @@ def core() -> Any:
     return openvino().Core()
 
 
-def settings(shape: Shape) -> dict[str, Any]:
-    """As many threads as torch has. Crops take one each; a whole photo, which comes alone, takes all."""
+def settings() -> dict[str, Any]:
+    """As many threads as torch has. Each takes one image at a time."""
     threads = torch.get_num_threads()
     return {
         "INFERENCE_NUM_THREADS": threads,
-        "NUM_STREAMS": str(threads if shape.tokens > 0 else 1),
+        "NUM_STREAMS": str(threads),
         "INFERENCE_PRECISION_HINT": "f32",
         "ENABLE_CPU_PINNING": False,
     }
@@ -77,15 +77,15 @@ def settings(shape: Shape) -> dict[str, Any]:
 
 def compile_block(block: Any, seen: dict[nn.Module, Tensor], shape: Shape) -> Int8Block:
     """`seen` is what each linear layer was given for a few pictures."""
-    return Int8Block(core().compile_model(block_graph(block, seen, shape), "CPU", settings(shape)))
+    return Int8Block(core().compile_model(block_graph(block, seen, shape), "CPU", settings()))
 
 
 def packed(block: Int8Block) -> np.ndarray:
     return np.frombuffer(block.compiled.export_model().getbuffer(), np.uint8)
 
 
-def unpacked(content: np.ndarray, shape: Shape) -> Int8Block:
-    return Int8Block(core().import_model(content.tobytes(), "CPU", settings(shape)))
+def unpacked(content: np.ndarray) -> Int8Block:
+    return Int8Block(core().import_model(content.tobytes(), "CPU", settings()))
 
 
 def block_graph(block: Any, seen: dict[nn.Module, Tensor], shape: Shape) -> Any:

@@ -2,10 +2,10 @@
 
 import asyncio
 import json
+import math
 import re
-import threading
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -14,7 +14,7 @@ from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, Field, FiniteFloat, TypeAdapter, ValidationError
 
 from cat2real.data.images import Source
-from cat2real.data.images.decoding import MOST_HELD, opened
+from cat2real.data.images.decoding import MOST_HELD, Allowance, Encoded, opened, read_header
 from cat2real.data.pictures import BadImage, Box
 from cat2real.recognition.decisions import Prediction
 from cat2real.recognition.recognizer import Located, Recognizer
@@ -22,7 +22,7 @@ from cat2real.service.live import Batcher
 
 MAX_IMAGES, MAX_BOXES, MAX_TOP = 256, 2000, 100
 Corners = tuple[FiniteFloat, FiniteFloat, FiniteFloat, FiniteFloat]
-WHOLE_PHOTOS = threading.Semaphore(2)  # in memory at a time
+WHOLE_PHOTOS = Allowance(MOST_HELD)  # pixels in memory at a time
 
 
 class Candidate(BaseModel):
@@ -150,6 +150,14 @@ def contents_of(uploads: Sequence[UploadFile]) -> list[bytes]:
     return contents
 
 
+def holding(photo: Encoded) -> AbstractContextManager[None]:
+    """Waits until there is room for the whole photo. At most two are read at a time, and a large one alone."""
+    pixels = MOST_HELD // 2
+    with suppress(BadImage):
+        pixels = max(pixels, math.prod(read_header(photo).size))
+    return WHOLE_PHOTOS.of(pixels)
+
+
 def read_boxes(text: str, photos: int) -> Sequence[list[Box] | None]:
     if not text:
         return [None] * photos
@@ -189,7 +197,7 @@ def boxed_parts(recognizer: Recognizer, contents: list[bytes], boxes: Sequence[l
     """Where no boxes are given, they are found."""
     parts = []
     for i, (content, given) in enumerate(zip(contents, boxes, strict=True)):
-        with WHOLE_PHOTOS:
+        with holding(content):
             parts += [Part(i, *crop) for crop in recognizer.cut_up(content, given)]
     return parts
 

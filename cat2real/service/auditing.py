@@ -24,7 +24,7 @@ from cat2real.recognition.decisions import Prediction
 from cat2real.recognition.gallery import Match
 from cat2real.recognition.recognizer import Located, Recognizer
 from cat2real.reports.audit import needs_fixing, write_audit
-from cat2real.service.api import WHOLE_PHOTOS, contents_of
+from cat2real.service.api import contents_of, holding
 from cat2real.service.labels import one
 from cat2real.service.naming import Answered, Namer, vectors_of
 from cat2real.service.shown import Id, Json
@@ -63,7 +63,8 @@ def audit_routes(namer: Namer) -> APIRouter:
         def read(i: int) -> Photo:
             name = asked.image[i].filename or ""
             is_taken = any(other.filename == name for other in asked.image[:i])  # phones call every photo image.jpg
-            return read_photo(recognizer, f"{name} ({i + 1})" if is_taken else name, contents[i])
+            with holding(contents[i]):
+                return read_photo(recognizer, f"{name} ({i + 1})" if is_taken else name, contents[i])
 
         return respond(recognizer, asked, read, len(contents), lambda _: None)
 
@@ -105,11 +106,7 @@ def respond(
             auditor = Auditor(recognizer, plan, since, asked.share_by, asked.shelves_from)
         except UserError as error:
             raise UserError(str(error).replace(f"{folder}/", "the ")) from None
-        photos = []
-        for i in range(count):
-            with WHOLE_PHOTOS:
-                photos.append(read(i))
-        result = auditor.audit_read(asked.bay, photos)
+        result = auditor.audit_read(asked.bay, list(map(read, range(count))))
         if asked.format != "json":
             write_audit(folder / "out", auditor, [result])
             return Response((folder / f"out/audit.{asked.format}").read_bytes(), media_type=MEDIA[asked.format])
@@ -137,7 +134,8 @@ def stored_photo(namer: Namer, photo: int, answered: list[Answered]) -> Photo:
         np.reshape(shelves["rails"], (-1, 2)),
     )
     survey = Survey(0, size, [Found(box, 1) for box in boxes], [Found(tuple(box), 1) for box in shelves["gaps"]], rails)
-    read = inspected(f"{about['name']} ({photo})", whole_photo(str(review_folder(namer.data) / about["file"])), survey)
+    with holding(file := str(review_folder(namer.data) / about["file"])):
+        read = inspected(f"{about['name']} ({photo})", whole_photo(file), survey)
     located = [Located(box, None, *place) for box, place in zip(boxes, places(boxes, rails), strict=True)]
     predictions = [as_labelled(namer.recognizer, *item) for item in answered]
     return with_packs(read, namer.recognizer, located, predictions, vectors_of([row for row, _ in answered]))

@@ -17,7 +17,7 @@ from cat2real.recognition.decisions import Count, count_facings
 from cat2real.recognition.recognizer import locate_found
 from cat2real.reports.audit import around
 from cat2real.service import labels
-from cat2real.service.api import WHOLE_PHOTOS, Corners, contents_of
+from cat2real.service.api import Corners, contents_of, holding
 from cat2real.service.labels import CROPS, one, picture_of
 from cat2real.service.naming import Namer
 from cat2real.service.shown import FromReviewer, Id, Json, jpeg, shown_crop
@@ -42,7 +42,7 @@ def photo_routes(namer: Namer) -> APIRouter:
             load_image(content, 32)  # a bad image ends here
             photo, is_new = labels.add_upload(data, content, digest, name, [] if shelf else [None], None)
         else:
-            with WHOLE_PHOTOS:
+            with holding(content):
                 seen, whole = recognizer.survey(content), whole_photo(content)
                 fault = fault_of(whole, seen)
                 if seen.turn:  # it is kept upright, so that nothing else need know
@@ -104,8 +104,7 @@ def photo_routes(namer: Namer) -> APIRouter:
     def crop_image(crop: Id, side: Side = 480) -> Response:
         with open_labels(data) as db:
             row = one(db, f"{CROPS} WHERE crops.id = ?", crop)
-        with WHOLE_PHOTOS:
-            return jpeg(load_image(picture_of(data, row), side, trim="none"))
+        return jpeg(load_image(picture_of(data, row), side, trim="none"))
 
     @router.post("/photos/{photo}/boxes")
     def draw_box(photo: Id, drawn: Drawn) -> Json:

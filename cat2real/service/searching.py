@@ -1,5 +1,6 @@
 """The page's lists and searches: of photos, of labels and of products."""
 
+import re
 import shlex
 import sqlite3
 import threading
@@ -57,13 +58,16 @@ def search_routes(namer: Namer) -> APIRouter:
     @router.get("/photos")
     def photos(q: str = "", before: Id = NEWEST) -> list[Json]:
         """The newest first. `q` is a part of the name, or of the date as in 2027-01-31."""
+        test = "name LIKE :like ESCAPE '!'"
+        if re.fullmatch(r"\d+-[\d-]*", text := q.strip()):
+            test += " OR date(added, 'unixepoch', 'localtime') LIKE :like"
         query = (
             "SELECT id, name, added, (SELECT count(*) FROM crops WHERE photo = photos.id AND +verdict = '') AS open "
-            "FROM photos WHERE id < :before AND NOT removed AND (instr(lower(name), lower(:q)) OR :q GLOB '[0-9]*-*' "
-            f"AND instr(date(added, 'unixepoch', 'localtime'), :q)) ORDER BY id DESC LIMIT {PAGE}"
+            f"FROM photos WHERE id < :before AND ({test}) AND NOT removed ORDER BY id DESC LIMIT {PAGE}"
         )
+        values = {"like": "%" + re.sub("([%_!])", r"!\1", text[:200]) + "%", "before": before}
         with open_labels(data) as db:
-            return [dict(row) for row in db.execute(query, {"q": q.strip(), "before": before})]
+            return [dict(row) for row in db.execute(query, values)]
 
     @router.get("/labels")
     def labelled(q: str = "", skip: Id = 0) -> list[Json]:

@@ -37,7 +37,7 @@ def test_int8_survives_huge_channels_and_huge_tokens(seed):
     inputs[1, 0, 8:] *= 1000  # never seen in the calibration
     tokens = int8.openvino().opset13.parameter([100, 96], np.float32)
     graph = int8.openvino().Model(int8.linear(tokens, [layer], {layer: inputs[0]}), [tokens])
-    compiled = int8.core().compile_model(graph, "CPU", int8.settings(int8.Shape(100, 1, False)))
+    compiled = int8.core().compile_model(graph, "CPU", int8.settings())
     expected, rounded = layer(inputs[1]), torch.from_numpy(compiled(inputs[1].numpy())[0])
     signal = (expected - layer(inputs[0]).mean(dim=0)).norm(dim=1)
     assert ((rounded - expected).norm(dim=1) / signal).max() < 0.04

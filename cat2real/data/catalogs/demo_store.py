@@ -102,21 +102,28 @@ def draw_crop(pack: Image.Image, products: list[Product], rng: Random) -> Image.
 
 
 def draw_shelf(out: Path, products: list[Product], rng: Random) -> None:
-    """A shelf photo with runs of facings and a few gaps, and its boxes."""
+    """A shelf photo with runs of facings, its boxes, and its plan. One product is sold out, and another is low."""
     shelf, remaining = Image.new("RGB", (1500, 810), "#4a4743"), rng.sample(products, len(products))
-    draw = ImageDraw.Draw(shelf)
+    draw, plan = ImageDraw.Draw(shelf), []
     with write_table(out / "shelf.csv", ["image", *BOX, "product_id"]) as write:
-        for y in (30, 295, 560):
+        for row, y in enumerate((30, 295, 560), 1):
             x = 20
             draw.rectangle((0, y + 200, shelf.width, y + 232), "#d8d8d4")
             while x + (item := remaining.pop()).front.width < shelf.width:
                 draw.rectangle((x + 20, y + 203, x + 90, y + 229), "#ffe14d")
                 draw.text((x + 32, y + 203), f"{rng.uniform(1, 9):.2f}", "black", ImageFont.load_default(22))
-                for _ in range(min(rng.randint(1, 3), (shelf.width - x) // (item.front.width + 8))):
-                    shelf.paste(ImageEnhance.Brightness(item.front).enhance(rng.uniform(0.75, 0.95)), (x, y))
-                    write(["shelf.jpg", x, y, x + item.front.width, y + 200, item.id])
+                facings = min(rng.randint(2, 3), (shelf.width - x) // (item.front.width + 8))
+                in_stock = {1: 0, 6: 1}.get(len(plan), facings)
+                plan.append([row, item.id, facings])
+                for place in range(facings):
+                    if place < in_stock:
+                        shelf.paste(ImageEnhance.Brightness(item.front).enhance(rng.uniform(0.75, 0.95)), (x, y))
+                        write(["shelf.jpg", x, y, x + item.front.width, y + 200, item.id])
                     x += item.front.width + 8
-                x += rng.choice([10, 10, 10, 90])
+                x += 10
+    with write_table(out / "plan.csv", ["shelf", "product_id", "facings"]) as write:
+        for slot in plan:
+            write(slot)
     shelf.filter(ImageFilter.GaussianBlur(1.2)).save(out / "shelf.jpg")
 
 

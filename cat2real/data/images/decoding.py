@@ -109,7 +109,8 @@ def viewed(image: Image.Image) -> Image.Image:
     try:
         image.load()
         turn = UPRIGHT.get(orientation(image))
-        shown = to_rgb(image) if turn is None else to_rgb(image).transpose(turn)
+        shown = to_rgb(image)
+        shown = shown.transpose(turn) if turn is not None else shown.copy() if shown is image else shown
     except Exception as error:  # decoders raise many kinds, and none may end a long run
         raise BadImage(f"damaged: {error}") from None
     shown.info = {}  # or a crop of it would be turned and converted once more
@@ -181,7 +182,7 @@ def file_digest(file: Encoded) -> int:
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
-    """Always a new image."""
+    """The image itself, if it is in sRGB already."""
     profile = image.info.get("icc_profile")
     if image.mode.startswith(("I", "F")):
         image = from_deep_grey(image)
@@ -193,7 +194,7 @@ def to_rgb(image: Image.Image) -> Image.Image:
         image = image.convert("RGB")
     if profile and (transform := to_srgb(profile, image.mode)):
         return transform.apply(image)
-    return image.convert("RGB")
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def from_deep_grey(image: Image.Image) -> Image.Image:

@@ -1,5 +1,6 @@
 """The service, put together. It keeps nothing in memory that another process behind a load balancer would need."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from fastapi import FastAPI, Request
@@ -33,7 +34,8 @@ def make_app(recognizer: Recognizer, data: Path, token: str | None) -> FastAPI:
     app.include_router(audit_routes(namer := Namer(data, batcher)))
     for routes in (photo_routes, decision_routes, search_routes):
         app.include_router(routes(namer), include_in_schema=False)
-    delete_removed(data)
+    with suppress(UserError, OSError):  # /predict needs no folder that can be written
+        delete_removed(data)
     app.add_api_route("/", lambda: FileResponse(PAGE / "index.html"), include_in_schema=False)
     app.mount("/page", StaticFiles(directory=PAGE))
     return app

@@ -13,7 +13,8 @@ from cat2real.data.pictures import Picture
 from cat2real.model.context import fit_heights, in_context, with_stated_sizes
 from cat2real.recognition.siblings import without_quantity
 from cat2real.service.live import Batcher, Live
-from cat2real.service.review_queue import next_group, queue_predictions
+from cat2real.service.naming import Namer
+from cat2real.service.review_queue import queue_predictions
 
 HEIGHTS = {"small": math.log(1), "large": math.log(2), "a": math.log(1.5), "b": math.log(1.5)}
 
@@ -117,8 +118,9 @@ def test_a_reviewers_first_candidate_has_the_right_size(index, shelves, tmp_path
     call("recognize", "predict", *index, "--boxes", shelves / "queries.csv", "--out", tmp_path / "out.csv")
     queue_predictions(shelves, tmp_path / "out.csv")
     batcher, truth = Batcher(Live(Recognizer(tmp_path / "index"))), read_csv(shelves / "queries.csv")
-    groups = [next_group(shelves, batcher, "me", crop, False) for crop in range(1, len(truth) + 1)]
-    assert [group.prediction.matches[0].product_id for group in groups] == [row["product_id"] for row in truth]
+    answered = (Namer(shelves, batcher).answered(photo) for photo in range(1, len({row["image"] for row in truth}) + 1))
+    first = {row["id"]: prediction.matches[0].product_id for photo in answered for row, prediction in photo}
+    assert [first[crop] for crop in sorted(first)] == [row["product_id"] for row in truth]
 
 
 def test_every_way_of_asking_tells_the_sizes_on_a_shelf_and_names_both_for_a_crop(

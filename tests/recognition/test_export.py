@@ -20,10 +20,8 @@ def test_the_documented_lines_give_the_answers_of_predict(models, tmp_path, reci
     for i in range(40):  # hard ones, of many shapes, some with a margin
         crop = pattern(i, 90, i).resize((20 + 9 * i, 300 - 5 * i))
         ImageOps.expand(crop, 30 * (i % 4 == 1), "white").save(tmp_path / f"crops/{i:02}.{'png' if i % 2 else 'jpg'}")
-    labels.add_upload(
-        data, (tmp_path / "crops/39.png").read_bytes(), 1, "", [(None, labels.Suggestion("guess", "", 0))]
-    )
-    labels.change(data, "me", {1: 0}, verdict=PRODUCT, product="p7")
+    labels.add_upload(data, (tmp_path / "crops/39.png").read_bytes(), 1, "", [None], None)
+    labels.decide(data, "me", {1: 0}, PRODUCT, "p7")
     index = ["--index", tmp_path / "index"]
     call("recognize", "index", *index, "--ckpt", tmp_path / "enc3.pt", "--data", data, "--photos", 2)
     call("recognize", "predict", *index, tmp_path / "crops", "--out", tmp_path / "out.csv")

@@ -146,7 +146,7 @@ def test_unknown_boxes_are_counted_apart_and_unseen_products_listed(shop, boxes,
         ["shelf.png", "p5", "product 5", "0", "0"],
         ["shelf.png", "", "unknown", "1", "0"],
     ]
-    assert Image.open(tmp_path / "drawn/shelf.png.labelled.jpg").size == Image.open(tmp_path / "shelf.png").size
+    assert Image.open(tmp_path / "drawn/shelf.png.labelled.jpg").size == (1400 + 620, 625)  # enlarged, with its key
     shop.predict("--boxes", boxes, *flags)  # each output may replace its own kind
 
 

@@ -21,20 +21,24 @@ from cat2real.model.devices import describe_device, has_bf16
 from cat2real.model.encoder import fingerprint
 from cat2real.sources import PIXELS_TO_VECTORS, package_fingerprint
 
-NARROWEST = 384  # in a narrower network, converting the numbers costs most of what it saves
+NARROWEST, NARROWEST_DETECTOR = 512, 384  # in a narrower network, converting the numbers costs most of what it saves
 COMPILED_GB = 1
 
 
-def cheapest(backbone: Backbone, trains: bool = False, may_round: bool = True) -> str:
-    """On a processor, blocks that train get exact inputs, so that the paper's recipe is the same on every machine."""
+def cheapest(backbone: Backbone, trains: bool = False, detects: bool = False) -> str:
+    """On a processor, blocks that train get exact inputs, so that the paper's recipe is the same on every machine.
+
+    Most of a detector's time goes to attention, so int8 would save it only a tenth, for much more memory.
+    """
     device, has = backbone.mean.device, torch.cpu.get_capabilities()
     if has_bf16(device):
         return "bf16"
-    if device.type != "cpu" or trains or backbone.model.config.hidden_size < NARROWEST:
+    is_narrow = backbone.model.config.hidden_size < (NARROWEST_DETECTOR if detects else NARROWEST)
+    if device.type != "cpu" or trains or is_narrow:
         return "fp32"
-    if may_round and has.get("avx2") and find_spec("openvino"):
-        return "int8"
-    if may_round and has.get("avx2"):
+    if has.get("avx2") and not detects:
+        if find_spec("openvino"):
+            return "int8"
         note('this would run faster after pip install ".[fast]" in the checkout')
     return "bf16" if has.get("avx512_bf16") or has.get("amx_bf16") else "fp32"
 

@@ -204,7 +204,6 @@ def load_detector(path: Path, device: str | None = None, arithmetic: str | None 
             weights["answer.weight"] = pad(weights["answer.weight"], (0, 0, 0, 0, 0, 0, 0, 6))
             weights["answer.bias"] = pad(weights["answer.bias"], (0, 6), value=-20)
         head.load_state_dict(weights)
-    # Most of its time goes to attention, so int8 would save only a tenth, for much more memory.
-    name = arithmetic if arithmetic in ("fp32", "bf16") else cheapest(backbone, may_round=False)
+    name = arithmetic if arithmetic in ("fp32", "bf16") else cheapest(backbone, detects=True)
     use_arithmetic(backbone, name, taps_of(backbone)[-1])
     return Detector(backbone, head, content["confidence"])

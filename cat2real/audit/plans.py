@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from cat2real.data.tables import HEADER_WITHIN, clean_id
 from cat2real.data.tables.columns import USUAL, our_names, plain
-from cat2real.data.tables.ids import barcode_key, bare_ids
+from cat2real.data.tables.ids import barcode_key, bare_ids, catalog_spellings
 from cat2real.data.tables.reading import PLAINLY, Reading
 from cat2real.data.tables.sheets import Sheet, open_sheets
 from cat2real.errors import UserError
@@ -66,6 +66,7 @@ def read_plan(path: Path, ids: Collection[str], barcodes: Mapping[str, str], rea
             plan[bay_key(bay or (sheet.name if len(tables) > 1 else ""))].append(slot)
     if not tables:
         plan[""] = [Slot(reader.product([text], line)) for line, text in bare_ids(path, sheets, {*ids, *barcodes})]
+    catalog_spellings(reader.lines, ids, path)  # which refuses an id that has lost its zeros
     listed = {slot.product for slots in plan.values() for slot in slots}
     if listed.isdisjoint(ids):
         raise UserError(f"{path} names no product of the catalog: give it a column product_id or barcode")
@@ -83,6 +84,7 @@ def in_order(slots: list[Slot]) -> list[Slot]:
 class PlanReader:
     def __init__(self, path: Path, ids: Collection[str], barcodes: Mapping[str, str], reading: Reading) -> None:
         self.path, self.ids, self.barcodes, self.reading = path, ids, barcodes, reading
+        self.lines: list[tuple[int, str]] = []  # each with its product
 
     def names_of(self, header: Sequence[str]) -> list[str]:
         usual = [
@@ -147,10 +149,11 @@ class PlanReader:
     def product(self, codes: list[str], line: int) -> str:
         cleaned = [clean_id(code.removeprefix("'"), self.path, line) for code in codes]
         known = (code if code in self.ids else self.barcodes.get(barcode_key(code)) for code in cleaned)
-        return next(filter(None, known), cleaned[0])
+        self.lines.append((line, product := next(filter(None, known), cleaned[0])))
+        return product
 
     def shelf(self, cell: str, line: int) -> int:
-        if digits := re.search(r"\d+", cell):
+        if not re.match("#[A-Z]", cell) and (digits := re.search(r"\d+", cell)):  # and not #DIV/0!
             return int(digits[0])
         if letter := re.fullmatch(r"(?:shelf\W*)?([a-z])", cell.casefold()):
             return ord(letter[1]) - ord("a") + 1

@@ -39,7 +39,7 @@ from cat2real.training.pseudo_labels import FEWEST
 VERSION, NAMED = 1, 10  # of setup.json; and how many products or pairs the summary names
 PROTOTYPE_PHOTOS = 5
 # What things cost, in passes of one image through SigLIP base; and the boxes of a usual shelf photo.
-DETECTOR_STEP, DETECTION, TRAINING_QUERY, BOXES_IN_A_PHOTO = 5, 7, 0.12, 70
+DETECTOR_STEP, DETECTION, TRAINING_QUERY, BOXES_IN_A_PHOTO = 4.5, 7.5, 0.12, 70
 
 
 def setup(flags: Flags) -> None:

@@ -55,6 +55,8 @@ def test_a_sheet_or_a_column_for_each_bay(tmp_path):
         ("shelf,id,facings\n1,a,two\n", "row 2: facings is 'two'"),
         ("shelf,id\ntop,a\n", "row 2: the shelf is 'top'"),
         ("shelf,id\n1,4.00638E+12\n", "lost its digits"),
+        ("shelf,id\n#DIV/0!,a\n", "the shelf is '#DIV/0!'"),
+        ("shelf,id\n1,a\n1,7\n", "row 3: the id 7 is 007 in the catalog"),
         ("shelf,id\n1,zzz\n", "names no product"),
         ("shelf,thing,facings\n1,a,2\n", "several columns"),
     ],

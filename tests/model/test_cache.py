@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import diskcache
 import numpy as np
 import pytest
 import torch
@@ -72,3 +73,20 @@ def test_interleaved_boxes_decode_each_photo_once_and_keep_their_order(models, d
     vectors = embedder.embed(pictures).vectors
     assert len(decoded) == 6
     torch.testing.assert_close(vectors, torch.cat([embedder.embed([picture]).vectors for picture in pictures]))
+
+
+def test_a_shared_cache_folder_cannot_run_code(tmp_path, monkeypatch):
+    monkeypatch.setenv("CAT2REAL_CACHE", str(tmp_path))
+    with diskcache.Cache(str(tmp_path / "tensors"), disk_min_file_size=0) as theirs:
+        theirs[Touches(tmp_path / "ran")], theirs["ownkey"] = bytes(5000), Touches(tmp_path / "ran")
+    cache = Cache("own", 1e-6)
+    assert cache.get("key") is None and not cache.put("other", np.zeros(100)) and not (tmp_path / "ran").exists()
+    assert cache.disk.sqlite_journal_mode != "wal"  # which NFS cannot have
+
+
+class Touches:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return self.path.touch, ()

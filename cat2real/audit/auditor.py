@@ -82,11 +82,8 @@ class Auditor:
         photos, views = self.sifted(bay, photos, slots)
         findings = Findings(views, slots, self.step if planned else 1)
         findings.judge(self.names, is_whole=all(photo.status != RETAKE for photo in photos))
-        if slots and not planned:  # the earlier layout only tells what has gone
-            for finding in findings.products.values():
-                if finding.seen and (finding.status != "check" or "low" in finding.note):
-                    finding.status, finding.note = "ok", ""
-                finding.slots = []
+        if slots and not planned:
+            findings.drop_plan()
 
         notes = [] if photos else ["there are no photos of this bay"]
         notes += ["the plan does not name this bay"] if self.plan and not planned else []

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from cat2real.audit.aligning import NEAR, SURE, Column, align, columns_by_row, numbering
 from cat2real.audit.joining import Sighting, View, areas, shared
 from cat2real.audit.plans import Slot
-from cat2real.audit.stretches import Spot, Stretch, stretches_of
+from cat2real.audit.stretches import Spot, Stretch, in_any_order, stretches_of
 
 STATUSES = ("missing", "low", "misplaced", "check", "unplanned", "unseen", "ok")  # what needs fixing comes first
 POSSIBLE = 0.35  # the chance with which a pack anywhere in the bay keeps its product from being missing
@@ -32,6 +32,20 @@ class Finding:
     @property
     def seen(self) -> list[tuple[int, Column]]:
         return self.columns + self.elsewhere
+
+    @property
+    def is_placeless(self) -> bool:
+        """Whether no plan gives it a shelf."""
+        return all(slot.shelf is None for slot in self.slots)
+
+    @property
+    def is_in_view(self) -> bool:
+        """Whether the photos show all of its planned places."""
+        return all(slot in self.stretches and self.stretches[slot].spot for slot in self.slots)
+
+    @property
+    def has_unidentified(self) -> bool:
+        return any(stretch.unidentified for stretch in self.stretches.values())
 
     @property
     def packs(self) -> list[Sighting]:
@@ -80,32 +94,29 @@ class Findings:
 
     def add_shelf(self, view: View, shelf: int, columns: list[Column], gaps: list[Sighting], slots: list[Slot]) -> None:
         taken = align(columns, slots, self.planned) if columns else []
-        here = {slot.product for slot in slots}
-        on_plan = [i is not None for column, i in zip(columns, taken, strict=True) if column.named in here]
-        has_positions = all(slot.position is not None for slot in slots)
-        is_ordered = has_positions or sum(on_plan) >= 0.6 * len(on_plan)  # a list may be in any order
-        if not is_ordered:
-            taken = [None] * len(columns)
+        here = {slot.product: i for i, slot in enumerate(slots)}
         placed = {slots[i].product for i in taken if i is not None}
+        has_positions = all(slot.position is not None for slot in slots)
+        if has_positions or all(column.named in placed for column in columns if column.named in here):
+            stretches = stretches_of(view, columns, gaps, slots, taken)
+        else:  # the plan's rows are not in the shelf's order
+            taken, stretches = [here.get(column.named) for column in columns], in_any_order(columns, gaps, slots)
         for column, i in zip(columns, taken, strict=True):
             if i is not None:
                 self.products[slots[i].product].columns.append((shelf, column))
             elif column.named:
                 finding = self.products.setdefault(column.named, Finding(column.named))
-                is_anywhere = all(slot.shelf is None for slot in finding.slots)
-                is_here = column.named in (placed if has_positions else here)
-                (finding.columns if is_here or is_anywhere else finding.elsewhere).append((shelf, column))
+                belongs = column.named in placed or finding.is_placeless
+                (finding.columns if belongs else finding.elsewhere).append((shelf, column))
             else:
                 self.unidentified.append(column)
-        stretches = stretches_of(view, columns, gaps, slots, taken) if is_ordered else {}
         for i, stretch in stretches.items():
             known = self.products[slots[i].product].stretches
             known[slots[i]] = stretch if stretch.spot else known.get(slots[i], stretch)
-        frames = {i: stretch.frame for i, stretch in stretches.items()}
-        short = [i for i in stretches if taken.count(i) < (slots[i].wide or 1)]
+        short = {i: stretch.frame for i, stretch in stretches.items() if taken.count(i) < (slots[i].wide or 1)}
         for gap in gaps:
-            common = {i: shared(gap.frame[None], frames[i][None])[0, 0] / areas(frames[i]) for i in short}
-            owner = max((i for i in short if common[i] > 0), key=lambda i: (i not in taken, common[i]), default=None)
+            covered = {i: shared(gap.frame[None], frame[None])[0, 0] / areas(frame) for i, frame in short.items()}
+            owner = max((i for i in short if covered[i] > 0), key=lambda i: (i not in taken, covered[i]), default=None)
             self.gaps.append(Gap(Spot(gap.photo, gap.pack.box), shelf, "" if owner is None else slots[owner].product))
 
     def find_neighbours(self, rows: dict[int, list[Column]], offset: int, shelves: Container[int | None]) -> None:
@@ -127,9 +138,8 @@ class Findings:
     def judge(self, known: Container[str], is_whole: bool) -> None:
         """`known` has the products with a packshot. Unless the photos are whole, a list proves nothing missing."""
         listed = [finding for finding in self.products.values() if finding.slots and finding.product in known]
-        is_whole &= sum(not finding.seen for finding in listed) <= max(3, len(listed) / 3) and any(
-            f.seen for f in listed
-        )
+        absent = sum(not finding.seen for finding in listed)
+        is_whole = is_whole and absent < len(listed) and absent <= max(3, len(listed) / 3)
         for finding in self.products.values():
             if finding.product not in known:
                 finding.status, finding.note = "unseen", "it has no packshot"
@@ -138,11 +148,19 @@ class Findings:
             elif finding.columns:
                 finding.status, finding.note = in_its_place(finding)
             elif finding.elsewhere:
-                shelves = " and ".join(map(str, dict.fromkeys(shelf for shelf, _ in finding.elsewhere)))
-                is_sure = are_sure(finding.elsewhere) and not any(s.unidentified for s in finding.stretches.values())
-                finding.status, finding.note = "misplaced" if is_sure else "check", f"it is on shelf {shelves}"
+                finding.status, finding.note = out_of_place(finding)
             else:
                 finding.status, finding.note = self.absent(finding, is_whole)
+
+    def drop_plan(self) -> None:
+        """For a plan that was only an earlier audit's layout: it has told what has gone, and is no target."""
+        for finding in self.products.values():
+            if finding.seen and finding.status != "ok":
+                is_sure = are_sure(
+                    [(shelf, column) for shelf, column in finding.seen if column.named == finding.product]
+                )
+                finding.status, finding.note = ("ok", "") if is_sure else ("check", "a pack looks like it")
+            finding.slots = []
 
     def off_plan(self, finding: Finding) -> tuple[str, str]:
         if not are_sure(finding.seen):
@@ -150,20 +168,14 @@ class Findings:
         return ("unplanned", BESIDE if finding.product in self.beside else "") if self.planned else ("ok", "")
 
     def absent(self, finding: Finding, is_whole: bool) -> tuple[str, str]:
-        shown = [stretch for stretch in finding.stretches.values() if stretch.spot]
-        is_placeless = all(slot.shelf is None for slot in finding.slots)
-        if not (is_whole if is_placeless else len(shown) == len(set(finding.slots))):
+        if not (is_whole if finding.is_placeless else finding.is_in_view):
             return "unseen", "the photos do not show its place"
-        if any(stretch.unidentified for stretch in shown):
+        if finding.has_unidentified:
             return "check", "a pack in its place is not recognised"
-        if is_placeless:
-            others = self.unidentified + [column for other in self.products.values() for _, column in other.seen]
-            doubtful = [c for c in others if c.fit(finding.product) > NEAR and c.front.prediction.chance > POSSIBLE]
-        else:
-            doubtful = [
-                c for c in self.unidentified if c.nearest == finding.product and c.front.prediction.chance > POSSIBLE
-            ]
-        if doubtful:
+        alike = [column for column in self.unidentified if column.nearest == finding.product]
+        if finding.is_placeless:  # then a pack that is named as its sibling could be it, wherever it stands
+            alike += [c for other in self.products.values() for _, c in other.seen if c.fit(finding.product) > NEAR]
+        if any(column.front.prediction.chance > POSSIBLE for column in alike):
             return "check", "a pack that could be it is not recognised surely"
         return "missing", ""
 
@@ -173,19 +185,29 @@ def are_sure(columns: Sequence[tuple[int, Column]]) -> bool:
     return len(chances) > 1 or max(chances, default=0) >= SURE
 
 
+def where_else(finding: Finding) -> str:
+    shelves = " and ".join(map(str, dict.fromkeys(shelf for shelf, _ in finding.elsewhere)))
+    return f"{len(finding.elsewhere)} of its facings are out of place, on shelf {shelves}" if shelves else ""
+
+
+def out_of_place(finding: Finding) -> tuple[str, str]:
+    is_sure = are_sure(finding.elsewhere) and not finding.has_unidentified
+    return "misplaced" if is_sure else "check", where_else(finding)
+
+
 def in_its_place(finding: Finding) -> tuple[str, str]:
     if not any(column.named == finding.product for _, column in finding.columns):
         return "check", "a pack in its place looks like it, but not surely"
-    lacking, stretches = (finding.planned or 0) - len(finding.seen), finding.stretches.values()
+    lacking = (finding.planned or 0) - len(finding.columns)
     renamed = [c.front.prediction.matches[0] for _, c in finding.columns if c.named not in ("", finding.product)]
     if renamed and lacking + len(renamed) > 0:
         return "check", f"a pack in its place may be {renamed[0].name or renamed[0].product_id}"
     if lacking <= 0 and len(finding.packs) >= 0.75 * (finding.planned_packs or 0):
-        return "ok", ""
-    if any(stretch.unidentified for stretch in stretches):
+        return "ok", where_else(finding)
+    if finding.elsewhere:
+        return out_of_place(finding)
+    if finding.has_unidentified:
         return "check", "a pack in its place is not recognised, so it may be low"
-    if sum(bool(stretch.spot) for stretch in stretches) < len(
-        {slot for slot in finding.slots if slot.shelf is not None}
-    ):
+    if not (finding.is_placeless or finding.is_in_view):
         return "check", "the photos do not show all of its place, so it may be low"
     return "low", "" if lacking > 0 else f"{len(finding.packs)} of {finding.planned_packs} packs in its stacks"

@@ -26,6 +26,7 @@ COLUMNS = {  # as `plain` spells them
     "high": f"({FACINGS})?(high|vertical|stack(ed)?)({FACINGS})?|vfacings|facings?h(eight)?",
     "facings": FACINGS,
 }
+HEADING = re.compile(r"(?:shelf|row|level)\W*(\d+)\W*(\(.*\))?", re.IGNORECASE)
 TOTAL = re.compile(r"\b((sub|grand )?-?totals?|sum|summe|summa|totale?|totaal|totalt|gesamt)\b", re.IGNORECASE)
 
 
@@ -113,38 +114,23 @@ class PlanReader:
             row = {name: cell for name, cell in reversed(list(zip(names, cells, strict=False))) if cell}
             codes = [cell for name, cell in zip(names, cells, strict=False) if name == "product_id" and cell]
             is_known = any(code in self.ids or barcode_key(code) in self.barcodes for code in codes)
-            if len(filled) == 1 and (
-                heading := re.fullmatch(r"(?:shelf|row|level)\W*(\d+)\W*(\(.*\))?", filled[0], re.I)
-            ):
+            if len(filled) == 1 and (heading := HEADING.fullmatch(filled[0])):
                 shelf = int(heading[1])
-            elif line <= header_line or not filled or "product_id" in self.names_of(codes):
                 continue
-            elif is_known or not any(map(TOTAL.search, filled)):
-                bay = row.get("bay", bay)
-                shelf = (
-                    self.shelf(row["shelf"], line)
-                    if "shelf" in row and len(row) > 1 or row.get("shelf", "").isdecimal()
-                    else shelf
-                )
-                if is_known or (codes and (len(filled) > 1 or " " not in codes[0])):
-                    yield from ((bay, slot) for slot in self.slot(row, self.product(codes, line), shelf, line))
-                elif "name" in row and len(filled) > 1:
-                    note(f"{self.path}, row {line}: {row['name']} has no id, and is left out")
+            is_header = line <= header_line or "product_id" in self.names_of(codes)
+            is_remark = len(filled) == 1 and " " in filled[0] and "bay" not in row
+            if is_header or (not is_known and (is_remark or any(map(TOTAL.search, filled)))):
+                continue
+            bay, shelf = row.get("bay", bay), self.shelf(row["shelf"], line) if "shelf" in row else shelf
+            if codes and self.number(row, line, "wide", "facings") != 0:
+                yield bay, self.slot(row, self.product(codes, line), shelf, line)
+            elif "name" in row and not codes:
+                note(f"{self.path}, row {line}: {row['name']} has no id, and is left out")
 
-    def slot(self, row: dict[str, str], product: str, shelf: int | None, line: int) -> Iterator[Slot]:
-        """None, if the product has no facings."""
-        position, wide, high = (
-            self.number(row, line, *names) for names in (["position"], ["wide", "facings"], ["high"])
-        )
-        if wide != 0:
-            yield Slot(
-                product,
-                shelf,
-                position,
-                round(wide) if wide else None,
-                round(high) if high else None,
-                row.get("name", ""),
-            )
+    def slot(self, row: dict[str, str], product: str, shelf: int | None, line: int) -> Slot:
+        counts = self.number(row, line, "wide", "facings"), self.number(row, line, "high")
+        wide, high = (round(count) if count else None for count in counts)
+        return Slot(product, shelf, self.number(row, line, "position"), wide, high, row.get("name", ""))
 
     def product(self, codes: list[str], line: int) -> str:
         cleaned = [clean_id(code.removeprefix("'"), self.path, line) for code in codes]

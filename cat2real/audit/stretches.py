@@ -59,6 +59,20 @@ def stretches_of(
     return stretches
 
 
+def in_any_order(columns: list[Column], gaps: list[Sighting], slots: list[Slot]) -> dict[int, Stretch]:
+    """Where the order is not known, a product that is short is taken to belong in a gap between the shelf's packs."""
+    inner = [gap for gap in gaps if columns[0].frame[0] < gap.frame[0] and gap.frame[2] < columns[-1].frame[2]]
+    if not inner:
+        return {}
+    frame, spot = np.concatenate([inner[0].frame[:2], inner[-1].frame[2:]]), Spot(inner[0].photo, inner[0].pack.box)
+    short = [slot for slot in slots if sum(column.named == slot.product for column in columns) < (slot.wide or 1)]
+    return {
+        i: Stretch(frame, spot, sum(not column.named and column.fit(slot.product) > 0 for column in columns))
+        for i, slot in enumerate(slots)
+        if slot not in short or len(short) <= len(inner)  # else some of them may lie outside the photo
+    }
+
+
 def empty_shelf(view: View, gaps: list[Sighting]) -> Stretch:
     """It is in view if its gaps are as wide as the other shelves' packs."""
     frame = np.array([gaps[0].frame[0], gaps[0].frame[1], gaps[-1].frame[2], gaps[0].frame[3]])

@@ -211,3 +211,15 @@ def test_the_command_python_and_http_agree(bay_service, recognizer, tmp_path, ca
     book.save("out/audit.xlsx")
     with pytest.raises(UserError, match="audit.xlsx exists"):
         call("recognize", "audit", *flags)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_plans_rows_may_be_in_any_order(audit, seed):
+    header, *rows = plan_of(FULL)
+    plan = [header, *(rows[i] for i in np.random.default_rng(seed).permutation(len(rows)))]
+    assert faults(audit(draw(changed((1, 2, None))), plan=plan)) == {"p6": "missing"}
+
+
+def test_packs_on_another_shelf_do_not_hide_a_short_place(audit):
+    result = audit(draw(changed((0, 1, None), (2, 0, 0))), plan=plan_of(FULL))
+    assert faults(result) == {"p0": "misplaced", "p10": "missing"}

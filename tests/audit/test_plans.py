@@ -25,7 +25,8 @@ def brief(slots):
         "shelf,product_id,facings\n1,a,2\n1,b,1\n2,a,3\n",
         "Cereals, week 5\n\nShelf No.;Pos;Barcode;SKU;Facings wide;Facings deep\n"
         "2;1;;a;3,0;4\n1;2;04006381333931;;1;4\n1;1;;a;2;4\n",
-        "Shelf,Item no,Facings,Width\nShelf 1,a,2,190\n,b,1,190\nSubtotal,,3,\nShelf 2,a,3,190\n,Total,6,\n",
+        "Shelf,Item no,Facings,Width\nShelf 1,a,2,190\n,b,1,190\nSubtotal,,3,\n"
+        "Shelf 2,a,3,190\n,Total,6,\nEnd of plan\n",
         "id,name,faces\nShelf 1,,\na,Total Cereal,2\nb,B,1\nShelf 2,,\nid,name,faces\na,Total Cereal,3\n007,Gone,0\n",
         "Level,Position,EAN,Facings,,\n,,,Wide,High,Deep\nA,1,a,2,1,5\nA,2,'4006381333931,1,1,5\nB,1,a,3,1,5\nB,1,a,3,1,5\n",
     ],

@@ -104,7 +104,7 @@ def draw_crop(pack: Image.Image, products: list[Product], rng: Random) -> Image.
 def draw_shelf(out: Path, products: list[Product], rng: Random) -> None:
     """A shelf photo with runs of facings, its boxes, and its plan. One product is sold out, and another is low."""
     shelf, remaining = Image.new("RGB", (1500, 810), "#4a4743"), rng.sample(products, len(products))
-    draw, plan = ImageDraw.Draw(shelf), []
+    draw, plan = ImageDraw.Draw(shelf), list[list[object]]()
     with write_table(out / "shelf.csv", ["image", *BOX, "product_id"]) as write:
         for row, y in enumerate((30, 295, 560), 1):
             x = 20

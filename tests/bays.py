@@ -61,7 +61,7 @@ def by_pixels(_, pixels):
 
 
 class Exact:
-    knows_shelves = True
+    knows_shelves, confidence = True, 0.5
 
     def survey(self, source, confidence=None):
         pixels = np.asarray(whole_photo(source), int)

@@ -40,7 +40,8 @@ class Sighting(NamedTuple):
     @property
     def is_cut(self) -> bool:
         corners = np.array(self.pack.box) / (self.photo.survey.size * 2)
-        return bool(corners.min() < EDGE or corners.max() > 1 - EDGE)
+        is_close_up = len(self.photo.packs) == 1
+        return not is_close_up and bool(corners.min() < EDGE or corners.max() > 1 - EDGE)
 
 
 class View(NamedTuple):

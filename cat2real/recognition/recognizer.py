@@ -46,7 +46,8 @@ from cat2real.streams import batches
 
 Ids = Iterable[str | int]
 BATCH = 256
-CLOSE_UP, MOST_PARTS = 0.2, 24  # the share of a photo that one multipack fills at least, and the packs in it
+CLOSE_UP, MOST_PARTS = 0.1, 24  # the share of a close-up that the packs of a multipack fill at least; and their number
+SURE_ALONE = 0.9  # the chance that a whole photo needs to be a product, if the detector has found none in it
 
 
 class Located(NamedTuple):
@@ -269,18 +270,15 @@ class Recognizer:
         if not self.detector:
             raise UserError("finding the products needs a detector: make one with `recognize.py train-detector`")
         seen = self.detector.survey(photo, confidence)
-        if not 1 < len(seen.products) <= MOST_PARTS:
+        parts = np.reshape([found.box for found in seen.products], (-1, 4))
+        covered = (parts[:, 2:] - parts[:, :2]).prod(axis=1).sum() / math.prod(seen.size)
+        if len(parts) > MOST_PARTS or len(set(rails_above(parts, seen.rails))) > 1 or 0 < covered < CLOSE_UP:
             return seen
-        corners = np.array([found.box for found in seen.products])
-        (x1, y1), (x2, y2) = corners[:, :2].min(axis=0).tolist(), corners[:, 2:].max(axis=0).tolist()
-        if (x2 - x1) * (y2 - y1) < CLOSE_UP * math.prod(seen.size) or np.ptp(rails_above(corners, seen.rails)):
-            return seen
-        whole = Found((x1, y1, x2, y2), seen.products[0].confidence)
+        whole = Found((0, 0, *seen.size), self.detector.confidence)
         places = [Located(seen.in_file(box), None, 1, 1, seen.turn) for box, _ in (whole, *seen.products)]
-        first, *parts = self.answer(self.embedder.embed([crop.source for crop in self.crops(photo, places)]), 1, None)
-        if first.is_named and all(first.matches[0].score > match.score for part in parts for match in part.matches):
-            return seen._replace(products=[whole])
-        return seen
+        first, *others = self.answer(self.embedder.embed([crop.source for crop in self.crops(photo, places)]), 1, None)
+        is_best = all(first.matches[0].score > m.score for other in others for m in other.matches if first.matches)
+        return seen._replace(products=[whole]) if is_best and first.chance > (0.5 if others else SURE_ALONE) else seen
 
 
 def locate_given(boxes: Sequence[Box], turn: int = 0) -> list[Located]:

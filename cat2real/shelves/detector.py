@@ -92,7 +92,7 @@ class Detector:
 
         scale = min(math.sqrt(MOST_PIXELS / area), max(math.sqrt(FIRST_LOOK / area), SHORTER_SIDE / min(size)))
         looks, turn = [look(scale, 0)], 0
-        if self.knows_shelves and looks[0][10].square().mean() < FEW_RAILS:
+        if self.knows_shelves and (rails_in(looks[0]) < FEW_RAILS or share_lying(looks[0]) > 0.55):
             glance = scale * math.sqrt(GLANCE / FIRST_LOOK)
             turn = upright_turn({turn: look(glance, turn) for turn in (0, 90, 180, 270)})
             looks = [look(scale, turn)] if turn else looks
@@ -155,11 +155,26 @@ def weighted_boxes(found: Boxes, corner: tuple[int, int], size: tuple[int, int],
 
 
 def upright_turn(glances: dict[int, Tensor]) -> int:
-    """The head has seen only upright shelves. So turn a photo if that clearly gives more rails and surer products."""
+    """The head has seen only upright shelves. So turn a photo if that clearly gives more rails and surer products.
+
+    On its side, a fridge's door frames pass for rails. But then its bottles lie, and most packs stand.
+    """
     products = {turn: float(cells[0].pow(4).mean()) for turn, cells in glances.items()}
-    merit = {turn: products[turn] * (FEW_RAILS + float(cells[10].square().mean())) for turn, cells in glances.items()}
-    best = max((turn for turn in glances if products[turn] >= products[0]), key=merit.__getitem__)
-    return best if merit[best] > CLEARLY * merit[0] and glances[best][10].square().mean() > FEW_RAILS / 2 else 0
+    lying = {turn: share_lying(cells) for turn, cells in glances.items()}
+    merit = {turn: products[turn] * (FEW_RAILS + rails_in(glances[turn])) * (1.2 - lying[turn]) for turn in glances}
+    best = max((turn for turn in glances if products[turn] >= 0.9 * products[0]), key=merit.__getitem__)
+    is_shelf = rails_in(glances[best]) > FEW_RAILS / 2 or lying[0] - lying[best] > 0.5
+    return best if is_shelf and merit[best] > CLEARLY * merit[0] else 0
+
+
+def rails_in(look: Tensor) -> float:
+    return float(look[10].square().mean())
+
+
+def share_lying(look: Tensor) -> float:
+    """Of the products, those that are wider than high. Of only a few, that says nothing."""
+    found = found_in(look, (10 * look.shape[2], 10 * look.shape[1]), 0.4)
+    return float(np.mean([x2 - x1 > y2 - y1 for (x1, y1, x2, y2), _ in found])) if len(found) >= 10 else 0.5
 
 
 def found_in(look: Tensor, size: tuple[int, int], least: float) -> list[Found]:

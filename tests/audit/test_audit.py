@@ -154,7 +154,7 @@ def test_shares_by_facings_and_by_width(audit):
 
 
 def test_a_close_up_of_a_multipack_is_one_product(models, exact, tmp_path):
-    multipack = draw([[100, 100, 100]]).crop((12, 46, 12 + 3 * STEP - 4, 78))
+    multipack = draw([[100, 100, 100]]).crop((4, 40, 128, 80))
     for name, image in {"six": multipack, **{f"p{i}": pack(i) for i in range(12)}}.items():
         image.save(tmp_path / f"{name}.png")
     call(

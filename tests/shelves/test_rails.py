@@ -91,3 +91,16 @@ def test_a_detector_of_format_1_finds_the_same_products_and_no_gaps(detector, tm
     torch.save(content | {"version": 1, "head": head}, tmp_path / "old.pt")
     old, new = (load_detector(path).survey(shelf_of(range(6))[0], 0.05) for path in (tmp_path / "old.pt", detector))
     assert old.products == new.products != [] and not old.gaps and not len(old.rails)
+
+
+def test_a_fridge_on_its_side_is_told_by_its_lying_bottles():
+    def glance(width, height, rails):
+        cells = torch.zeros(11, 20, 20)
+        cells[10] = rails
+        for x, y in np.ndindex(4, 4):
+            cells[:5, 5 * y, 5 * x] = 0.8 * torch.tensor([1, x / 4, y / 4, x / 4 + width, y / 4 + height])
+        return cells
+
+    standing, lying = glance(0.1, 0.2, 0.19), glance(0.2, 0.1, 0.24)
+    assert upright_turn({0: lying, 90: standing, 180: lying, 270: glance(0.1, 0.2, 0.15)}) == 90
+    assert upright_turn({0: standing, 90: lying, 180: standing, 270: lying}) == 0

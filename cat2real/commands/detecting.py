@@ -22,7 +22,7 @@ from cat2real.model.arithmetic import describe_running
 from cat2real.model.backbones import load_backbone
 from cat2real.model.devices import choose_device, describe_device
 from cat2real.model.files import ResumeFile
-from cat2real.shelves.detector import CONFIDENCE_WITH_PHOTOS, LOWEST, load_detector, save_detector
+from cat2real.shelves.detector import LOWEST, load_detector, save_detector
 from cat2real.shelves.examples import cut_outs, draw_shelf
 from cat2real.shelves.learning import identify
 from cat2real.shelves.learning import train_detector as train
@@ -43,8 +43,6 @@ def train_detector(flags: Flags) -> None:
         resuming = ResumeFile(unfinished, identity, flags.save_every)
         workers = loader_threads(flags.workers)
         detector = train(backbone, partial(draw_shelf, packs, photos), flags.steps, flags.seed, workers, resuming)
-        if any(photo.known is None for photo in photos):
-            detector.confidence = CONFIDENCE_WITH_PHOTOS
         save_detector(flags.out, detector, {"backbone": flags.backbone, "steps": flags.steps, "seed": flags.seed})
         unfinished.unlink(missing_ok=True)
     print(flags.out)

@@ -25,7 +25,7 @@ from cat2real.shelves.rails import find_rails
 
 VERSION = 2
 # These were chosen on the training and validation photos of drinks shelves. Sizes are in pixels of a look.
-CONFIDENCE, CONFIDENCE_WITH_PHOTOS = 0.46, 0.42  # real photos teach it to doubt what only looks like a product
+CONFIDENCE = 0.46
 LOWEST = 0.05  # the confidence below which no box is given at all
 FIRST_LOOK, SHORTER_SIDE = 300_000, 380  # its pixels; and its least height, for a panorama
 MOST_PIXELS = 5_000_000  # of any look

@@ -84,7 +84,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         least_queries=1024,
         rivals=1000,  # hard negatives among the products with no crops: cat2real/training/mining.py
         most_images=10_000,
-        crowding=0.55,  # against hubness: cat2real/model/correction.py
+        crowding=0.5,  # against hubness: cat2real/model/correction.py
+        pull=0.3,
         shelf_context="on",  # cat2real/model/context.py
     ),
 }

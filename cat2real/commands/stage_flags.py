@@ -64,6 +64,7 @@ SETTINGS: dict[str, tuple[Any, str]] = {  # a type or the choices; "ours" marks 
     "temperature": (number(float, 1e-3), "of the softmax; ours"),
     "correction": (("on", "off"), "after stage 3, guard products that come later; ours"),
     "crowding": (SHARE, "in the correction: more favours new products over trained ones; ours"),
+    "pull": (SHARE, "in the correction: how far a trained product's catalog vectors move towards its crops; ours"),
     "rivals": (AUTO_COUNT, "hard negatives: so many products with no crops take part; auto is all, as in the paper"),
     "most_images": (number(int, 100, auto=True), "crops and their products' images to train on; auto is all"),
     "least_queries": (number(int, 0), "in an epoch; catalog images make up what the crops lack; ours"),

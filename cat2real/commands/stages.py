@@ -176,9 +176,8 @@ class Run:
         extras, (*_, val, gallery, unlisted), edits = self.settings.extras, self.folder.selection, edited(self.method)
         always_plain = self.flags.plain or "plain_backward" in edits
         step = Step(self.loader, data, extras, plain_backward, number_inputs, always_plain, unlisted)
-        crowding = extras.crowding if extras.correction == "on" else None
         rank = rank_products if "rank_products" in edits else None
-        validation = Validation(self.loader, data, val, gallery, crowding, rank) if val else None
+        validation = Validation(self.loader, data, val, gallery, extras, rank) if val else None
         return Trainer(step, optimizer, validation, self.folder)
 
     def write_checkpoint(self, encoder: Encoder, trainer: Trainer) -> None:

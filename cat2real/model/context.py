@@ -17,6 +17,7 @@ from cat2real.model.search import Ranking
 WEIGHT, TOLERANCE = 0.03, 0.2  # a box that is a fifth too tall or too short loses WEIGHT x ln 2 of its score
 REACH = 1.5  # in box heights: perspective changes the scale, so further boxes say less about it
 LIKENESS, HEED = 0.8, 0.5  # see `like_neighbours`; and the weight of each beside the box's own 1
+MOST_SCATTER = 0.125  # of one product's log height; two sizes of a product differ by about twice as much
 FEWEST_BOXES = 3  # in a photo, or none of them can be measured against the others
 STATED = 3  # a size in a product's name says as much about its height as so many boxes
 UNITS = {"ml": 1, "cl": 10, "dl": 100, "l": 1000, "g": 1, "kg": 1000}
@@ -29,7 +30,8 @@ Place = tuple[Hashable, Box] | None  # a photo, and a box in it
 def fit_heights(crops: Iterable[Picture]) -> dict[str, float]:
     """Each product's log height, such that a box's is that of its product plus the scale of its photo.
 
-    Photos that share no product are taken to show products of the same height on average.
+    Photos that share no product are taken to show products of the same height on average. There are no heights if
+    the boxes of one product differ too much, as they do with slivers, stacks and doubtful labels.
     """
     photos = defaultdict(list)
     for crop in crops:
@@ -45,7 +47,10 @@ def fit_heights(crops: Iterable[Picture]) -> dict[str, float]:
         scales = np.bincount(photo, seen - heights[product]) / np.bincount(photo)
         totals = np.bincount(product, seen - scales[photo])
         heights = totals / (np.bincount(product) + 0.05)  # drawn a little towards 0, which settles the scale
-    return dict(zip(ids.tolist(), (totals / np.bincount(product)).tolist(), strict=True))
+    heights, freedom = totals / np.bincount(product), len(seen) - len(ids) - len(usable) + 1
+    if freedom > 0 and np.sum((seen - scales[photo] - heights[product]) ** 2) > freedom * MOST_SCATTER**2:
+        return {}
+    return dict(zip(ids.tolist(), heights.tolist(), strict=True))
 
 
 def with_stated_sizes(

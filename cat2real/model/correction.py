@@ -14,19 +14,33 @@ BANK = 4096  # training crops that a checkpoint remembers, as vectors
 NEAREST = 10  # of them, say how crowded a catalog image's neighbourhood is
 SHRINKAGE = 5  # added to each variance before whitening, in units of the mean variance
 FEWEST_PRODUCTS, FEWEST_CROPS = 10, 100
+SAME_PACKSHOT = 0.9, 0.98  # over these cosines, a catalog image comes to count as one that was trained on
+HANDICAP = 1 / 6  # times --pull: what such an image loses of its length, since its crops are now nearer to it
 LOOK_SHRINKAGE = 1.5  # the same as SHRINKAGE, for `fit_store_look`
 OWN_PART = 0.2  # of a packshot's vector, about so much sets it apart from those of other products
 LONE_PART = 0.35  # the same, for a catalog of one product: with less, none of its crops would be counted
 
 
 class Correction(nn.Module):
-    """An encoder's finish."""
+    """An encoder's finish. With --pull, `trained` has catalog vectors, and `pulls` what is added to each."""
 
     stored_as = "correction"
+    trained: Tensor | None
+    pulls: Tensor
 
-    def __init__(self, means: Tensor, whitening: Tensor, bank: Tensor, crowding: Tensor) -> None:
+    def __init__(
+        self,
+        means: Tensor,
+        whitening: Tensor,
+        bank: Tensor,
+        crowding: Tensor,
+        trained: Tensor | None = None,
+        pulls: Tensor | None = None,
+    ) -> None:
         super().__init__()
         self.means, self.whitening, self.bank, self.crowding = map(nn.Buffer, (means, whitening, bank, crowding))
+        self.register_buffer("trained", trained)
+        self.register_buffer("pulls", pulls)
 
     def forward(self, vectors: Tensor, catalog: bool) -> Tensor:
         # 1. Remove the look of the domain: store or studio.
@@ -34,9 +48,15 @@ class Correction(nn.Module):
         vectors = normalize((vectors - self.means[int(catalog)]) @ self.whitening)
         if not (catalog and len(self.bank)):
             return vectors
-        # 3. Reduce hubness: shorten a catalog vector, and so lower its scores, if many training crops are near it.
+        # 3. Move a trained product's catalog vector towards its crops. It is known by its looks, and not by an id.
+        length = torch.ones_like(vectors[:, :1])
+        if self.trained is not None:
+            (low, high), (cosines, nearest) = SAME_PACKSHOT, (vectors @ self.trained.T).max(dim=1)
+            pulls = self.pulls[nearest] * ((cosines[:, None] - low) / (high - low)).clamp(0, 1)
+            vectors, length = normalize(vectors + pulls), 1 - HANDICAP * pulls.norm(dim=1, keepdim=True)
+        # 4. Reduce hubness: shorten a catalog vector, and so lower its scores, if many training crops are near it.
         hubness = (vectors @ self.bank.T).topk(min(NEAREST, len(self.bank))).values.mean(dim=1, keepdim=True)
-        return vectors * (1 - self.crowding * hubness)
+        return vectors * length * (1 - self.crowding * hubness)
 
 
 def are_enough(labels: np.ndarray) -> bool:
@@ -49,6 +69,15 @@ def fit_correction(crops: Tensor, labels: np.ndarray, packshots: Tensor, crowdin
     whitening = whitening_for(deviations(crops, labels), SHRINKAGE)
     means = torch.stack([crops.mean(dim=0), packshots.mean(dim=0)])
     return Correction(means, whitening, normalize((crops - means[0]) @ whitening), torch.tensor(crowding))
+
+
+def pull_towards_crops(
+    correction: Correction, labels: np.ndarray, packshots: Tensor, owner: np.ndarray, pull: float
+) -> None:
+    """`labels` are those of the crops that it was fitted on, and `owner` those of the same products' `packshots`."""
+    prototypes, products = prototypes_of(correction.bank, labels)
+    correction.trained = normalize(correction(packshots, catalog=True))
+    correction.pulls = pull * prototypes[np.searchsorted(products, owner)]
 
 
 def fit_store_look(ways: Tensor, packshots: Tensor, products: int) -> Correction:

@@ -23,6 +23,7 @@ class Extras:
     temperature: float = 0.05
     correction: str = "on"
     crowding: float = 0.4
+    pull: float = 0.0
     rivals: int | None = None
     most_images: int | None = None
     least_queries: int = 0
@@ -89,6 +90,7 @@ def without_effect(values: Values) -> dict[str, str]:
         "margin": (values["loss"] == "softmax", "--loss softmax has no margin"),
         "temperature": (values["loss"] == "triplet", "--loss triplet has no temperature"),
         "crowding": (values["correction"] == "off", "it belongs to the correction, which is off"),
+        "pull": (values["correction"] == "off", "it belongs to the correction, which is off"),
         "drop_share": (values["threshold"] is not None, "--threshold takes its place"),
         "layer_decay": (values["train_blocks"] in (0, 1), "no block below the top one trains"),
     }

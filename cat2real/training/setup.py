@@ -77,19 +77,21 @@ class Setup(NamedTuple):
         reserved = work.crops + work.images + work.validation + 4 * STAND_INS
         embedded = EmbeddedCatalog(loader, selection.catalog, reserved)
         named, negatives, unlisted = self.pseudo_labelled(embedded, selection, unlabelled, given)
+        is_mostly_labelled = 2 * len({crop.product for crop in selection.crops}) > len(selection.catalog.ids)
         selection = selection._replace(crops=selection.crops + [crop for crop in named if crop.product])
         if unlabelled and (head := head_for(head, selection.catalog.labels(selection.crops))) != extras.head:
             loader = self.loader_for(head)
         selection = within_budget(selection, extras.most_images)
-        found = self.hard_negatives(embedded, selection, given)
+        found = self.hard_negatives(embedded, selection, given, is_mostly_labelled)
         selection = with_negatives(selection, found["rivals"]) if found else selection
         found |= {"surveyed": given, "unlabelled": [(crop.path, crop.box, crop.product) for crop in named]}
         if unlabelled:
             selection = selection._replace(unlisted=negatives)
             found |= {"unlisted": unlisted, "unlisted_share": float(np.clip(np.mean(unlisted), 0.05, 0.95))}
         if extras.shelf_context == "on":
+            has_boxes = any(crop.box for crop in selection.crops)
             heights = with_stated_sizes(fit_heights(selection.crops), selection.crops, names)
-            found["heights"] = heights or self.model.record.get("heights", {})
+            found["heights"] = heights if has_boxes else self.model.record.get("heights", {})
         return Prepared(loader, selection, head, found)
 
     def loader_for(self, head: str) -> Loader:
@@ -121,8 +123,14 @@ class Setup(NamedTuple):
             embedded = EmbeddedCatalog(embedded.loader, catalog, 0)
         return from_leader(sort_out(unlabelled, selection.crops, embedded, earlier))
 
-    def hard_negatives(self, embedded: EmbeddedCatalog, selection: Selection, given: str) -> Record:
-        """Those of an earlier stage or attempt, if they were chosen for the same data in the same way."""
+    def hard_negatives(
+        self, embedded: EmbeddedCatalog, selection: Selection, given: str, is_mostly_labelled: bool
+    ) -> Record:
+        """Those of an earlier stage or attempt, if they were chosen for the same data in the same way.
+
+        Where most products have labels, the rest probably stand on the same shelves. As negatives only, they would
+        lose their crops to their labelled look-alikes, so there are none.
+        """
         recipe, extras = self.settings.recipe, self.settings.extras
         if extras.rivals is None:
             return {}
@@ -132,6 +140,8 @@ class Setup(NamedTuple):
             if earlier.get("rivals_for") == asked:
                 named = {product for *_, product in earlier["unlabelled"] if product}  # they may have lost their crops
                 return {"rivals": sorted(named.union(earlier["rivals"])), "rivals_for": asked}
+        if is_mostly_labelled and are_enough(selection.catalog.labels(selection.crops)):
+            return {"rivals": [], "rivals_for": asked}
         products = from_leader(negative_products(embedded, selection.crops, extras.rivals, mined))
         return {"rivals": products, "rivals_for": asked}
 

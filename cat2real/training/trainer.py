@@ -93,7 +93,7 @@ class Trainer:
     def corrected_encoder(self, kept: np.ndarray) -> Encoder:
         if self.step.extras.correction == "off" or self.folder.is_finished:
             return self.encoder
-        if not (finish := correct(self.loader, self.step.data, kept, self.step.extras.crowding)):
+        if not (finish := correct(self.loader, self.step.data, kept, self.step.extras)):
             note(f"no correction for new products: it needs {FEWEST_PRODUCTS} products")
         self.name_failed()
         return Encoder(self.encoder.backbone, self.encoder.pooling, finish)

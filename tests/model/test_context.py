@@ -30,6 +30,12 @@ def test_heights_carry_across_photos_of_any_scale():
     assert math.exp(heights["crate"] - heights["can"]) == pytest.approx(3, rel=0.05)
 
 
+@pytest.mark.parametrize("spread, is_used", [(1.1, True), (1.4, False)])
+def test_heights_are_used_only_if_a_products_boxes_agree(spread, is_used):
+    seen = [("can", 50), ("can", 50 * spread), ("bottle", 100), ("bottle", 100 * spread)]
+    assert bool(fit_heights(Picture("", (0, 0, 9, height), product) for product, height in seen)) == is_used
+
+
 def test_stated_sizes_give_heights_only_where_they_fit():
     names = {f"d{i}": f"Cola {25 * i}cl" for i in range(1, 13)} | {f"b{i}": f"Box {100 * i} g" for i in range(1, 13)}
     heights = {f"d{i}": math.log(250 * i) / 3 for i in range(1, 13)} | {f"b{i}": i % 2 for i in range(1, 13)}

@@ -185,7 +185,7 @@ def test_a_few_crops_join_the_scenes_and_do_not_shorten_the_epoch(models, tmp_pa
     call("stage3", "--ckpt", tmp_path / "enc1.pt")
     encoder, record = load_checkpoint(tmp_path / "enc3.pt")
     assert record["log"][-1]["step"] == 1024 / 512 and record["settings"]["head"] == "attention"
-    assert len(encoder.finish.bank) == 12 + 4 * 12
+    assert len(encoder.finish.bank) == 12 + 4 * 12 and encoder.finish.trained is None
 
 
 def test_the_stores_look_is_removed_and_what_varies_in_it_is_shrunk():
@@ -223,3 +223,25 @@ def test_every_labelled_photo_gets_its_answer_and_other_products_lose_nothing(mo
     assert [prediction.matches[0].product_id for prediction in found[4:]] == [f"p{p}" for p in range(4, 12)]
     best = found[9].matches[0]
     assert recognizer.embed(others[9])[0] @ recognizer.gallery.vectors[best.row].numpy() == pytest.approx(best.score)
+
+
+def test_a_trained_packshot_moves_towards_its_crops_and_a_new_one_stays():
+    crops, packshots = torch.tensor([[0.0, 0.6, 0.8], [0, -0.6, 0.8]]), torch.eye(3)[:2]
+    fix = correction.Correction(torch.zeros(2, 3), torch.eye(3), crops, torch.tensor(0.0))
+    correction.pull_towards_crops(fix, np.array([7, 7]), packshots[:1], np.array([7]), 0.75)
+    assert fix(packshots, catalog=True).flatten().tolist() == pytest.approx([0.7, 0, 0.525, 0, 1, 0])  # 7/8 as long
+    assert torch.equal(fix(packshots, catalog=False), packshots)
+    rounded = normalize(torch.tensor([[1, 0.1, 0]]))  # as another arithmetic may give it
+    assert float(fix(rounded, catalog=True).norm()) == pytest.approx(7 / 8)
+
+
+@pytest.mark.parametrize("labelled, trained", [(12, 12), (10, 20)], ids=["most", "half"])
+def test_where_most_products_have_labels_the_rest_are_no_negatives(models, tmp_path, labelled, trained):
+    data = make_data(tmp_path / "data", 20, ["train"] * 11)
+    edit_csv(data / "queries.csv", lambda rows: [row for row in rows if int(row["product_id"][1:]) < labelled])
+    flags = ["--preset", "best", "--epochs", 1, "--least-queries", 0]
+    call("stage1", *stage1_flags(models["siglip"], data, tmp_path), *flags)
+    call("stage3", "--ckpt", tmp_path / "enc1.pt")
+    encoder, record = load_checkpoint(tmp_path / "enc3.pt")
+    assert len(record["products"]) == trained and len(encoder.finish.trained) == 2 * labelled
+    assert encoder.finish.pulls.norm(dim=1).tolist() == pytest.approx([0.3] * 2 * labelled)

@@ -126,7 +126,7 @@ def test_an_edited_default_counts_where_the_user_chose_nothing(edited, trained, 
 
 def test_an_edited_preset_counts_in_a_later_stage(edited, models, data, tmp_path):
     call("stage1", *stage1_flags(models["siglip"], data, tmp_path), "--preset", "best", "--least-queries", 0)
-    edited("stage2", "crowding=0.55", "crowding=0.25", "--ckpt", tmp_path / "enc1.pt")
+    edited("stage2", "crowding=0.5", "crowding=0.25", "--ckpt", tmp_path / "enc1.pt")
     assert read_record(tmp_path / "enc2.pt")["settings"].items() >= {"crowding": 0.25, "loss": "softmax"}.items()
 
 

@@ -21,7 +21,7 @@ from cat2real.data.annotations import read_boxes
 from cat2real.data.images import whole_photo
 from cat2real.data.pictures import Box
 from cat2real.evaluation.detection import match_boxes
-from cat2real.recognition.recognizer import locate_found
+from cat2real.shelves.locating import locate_found
 
 Rows = Iterator[list[str]]
 VISITS = {"val": "visit-c", "test": "visit-b"}

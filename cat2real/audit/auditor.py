@@ -21,6 +21,7 @@ from cat2real.data.pictures import Picture, box_cells
 from cat2real.data.tables.columns import BOX
 from cat2real.data.tables.reading import PLAINLY, Reading
 from cat2real.errors import UserError
+from cat2real.recognition.decisions import label_of
 from cat2real.recognition.recognizer import Recognizer
 
 Row = dict[str, Any]
@@ -172,7 +173,5 @@ def copy_of(photo: Photo, others: Mapping[bytes, str]) -> str | None:
 def is_another_bay(view: View, planned: Iterable[str]) -> bool:
     """Whether few of its packs are planned here, and it shows few of the products that are."""
     wanted = set(planned)
-    named = [
-        p for pack in view.packs if pack.prediction.is_named and (p := pack.prediction.matches[0].product_id) in wanted
-    ]
+    named = [product for product, _ in (label_of(pack.prediction) for pack in view.packs) if product in wanted]
     return bool(wanted) and len(named) <= FEW_PACKS * len(view.packs) and len(set(named)) < FEW_PRODUCTS * len(wanted)

@@ -13,8 +13,9 @@ from cat2real.data.images import Source, whole_photo
 from cat2real.data.images.copies import perceptual_hash
 from cat2real.data.pictures import BadImage, Box
 from cat2real.recognition.decisions import LOOK_AT, Prediction
-from cat2real.recognition.recognizer import Located, Recognizer, locate_found
+from cat2real.recognition.recognizer import Recognizer
 from cat2real.shelves.detector import Survey
+from cat2real.shelves.locating import Located, crops_of, locate_found
 from cat2real.shelves.rails import rails_above
 
 OK, RETAKE, REPEATED = "ok", "retake", "repeated"
@@ -51,7 +52,7 @@ def read_photo(recognizer: Recognizer, name: str, source: Source) -> Photo:
     if photo.status != OK:
         return photo
     located = locate_found(photo.survey)
-    embedded = recognizer.embedder.embed([crop.source for crop in recognizer.crops(source, located)])
+    embedded = recognizer.embedder.embed([crop.source for crop in crops_of(source, located, recognizer.model.encoder)])
     predictions = recognizer.answer(embedded, LOOK_AT, None, [place.on("") for place in located])
     return with_packs(photo, recognizer, located, predictions, embedded.vectors)
 

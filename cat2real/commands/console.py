@@ -1,7 +1,9 @@
 """What every command shares: how it starts, its messages, progress bars and tables, and how a mistake ends it."""
 
 import argparse
+import atexit
 import ctypes
+import gc
 import io
 import logging
 import platform
@@ -27,6 +29,7 @@ def run_command(main: Callable[[], object]) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # also under cron; and CSV brings its own line ends
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace", newline="")
     keep_freed_memory()
+    collect_less_often()
     try:
         main()
     except (UserError, OSError, sqlite3.OperationalError) as error:
@@ -71,6 +74,15 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
     return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
+
+
+def collect_less_often() -> None:
+    """Imports and large tables make millions of objects that stay, and Python's collector would go over them anew.
+
+    That costs a short command a fifth of its time. The last collection, at the exit, frees nothing that matters.
+    """
+    gc.set_threshold(30_000)
+    atexit.register(gc.freeze)
 
 
 def keep_freed_memory() -> None:

@@ -20,6 +20,7 @@ from cat2real.errors import UserError
 from cat2real.model.files import plain_values
 from cat2real.sources import Definitions, definitions, edited
 
+QUICKLY_READ = 4_000_000  # bytes of a table
 BY_HAND = "Edit that; examples/by_hand.py runs the plain form"
 PLAIN_FORMS = {  # of common.py, which no script runs, each with the reason
     "read_dataset": f"the scripts read the data with cat2real/data/loading.py. {BY_HAND}",
@@ -77,12 +78,17 @@ def check_data(flags: Flags, catalog: bool = True, crops: bool = True) -> None:
 
 
 def check_tables(data: Path, reading: Reading, catalog: bool, crops: bool) -> None:
-    """They are read again later. A folder for each product can take minutes to walk, so that is left until then."""
-    is_folder = (source := find_catalog(data)) and source.is_dir()
+    """They are read again later. What takes longer to read than torch takes to import is left until then."""
+    source = find_catalog(data)
     with quietly():
-        known = list_catalog(data, reading).ids if catalog and not is_folder else []
-        if crops and find_crop_table(data_folder(data)):
+        known = list_catalog(data, reading).ids if catalog and (not source or is_quickly_read(source)) else []
+        if crops and (table := find_crop_table(data_folder(data))) and is_quickly_read(table):
             read_crops(data, known, reading)
+
+
+def is_quickly_read(path: Path) -> bool:
+    """A folder for each product can take minutes to walk."""
+    return not path.is_dir() and path.stat().st_size <= QUICKLY_READ
 
 
 @contextmanager

@@ -111,6 +111,11 @@ def add_saving_flag(group: Any) -> None:
     )
 
 
+def check_out_folder(out: Path) -> None:
+    if out.is_file():
+        raise UserError(f"{out} is a file, and --out names a folder")
+
+
 def check_paths(paths: Sequence[Path]) -> None:
     """A missing image among others gets an error row. A missing folder could be any number of them, so it stops us."""
     for path in paths:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from cat2real.commands.flags import Flags, reading_of
+from cat2real.commands.flags import Flags, check_out_folder, reading_of
 from cat2real.data.overwriting import EXPORT, check_outputs
 from cat2real.errors import UserError
 from cat2real.feedback import note
@@ -114,8 +114,7 @@ def describe(result: calibration.Calibrated, precision: float) -> str:
 
 
 def export(flags: Flags) -> None:
-    if flags.out.is_file():
-        raise UserError(f"{flags.out} is a file, and --out names a folder")
+    check_out_folder(flags.out)
     check_outputs([(flags.out / name, kind) for name, kind in EXPORT.items()], [flags.index])
     if (flags.out / "vectors.npy").exists() and not (flags.out / "images.csv").exists():
         raise UserError(f"{flags.out / 'vectors.npy'} is not from an earlier export: choose another --out")

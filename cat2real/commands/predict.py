@@ -24,9 +24,10 @@ from cat2real.model.embedding import joined
 from cat2real.model.processes import ProcessGroup, led_group
 from cat2real.recognition.decisions import Prediction
 from cat2real.recognition.journal import Embed, resumable
-from cat2real.recognition.recognizer import Crop, Recognizer, locate_given
+from cat2real.recognition.recognizer import Recognizer
 from cat2real.reports.predictions import PredictionReport
 from cat2real.reports.shelf_picture import Answer, picture_files, save_shelf_picture
+from cat2real.shelves.locating import Crop, locate_given
 from cat2real.streams import batches
 
 COUNT_COLUMNS = ("image", "product_id", "name", "facings", "sure")

@@ -23,6 +23,7 @@ from cat2real.commands.flags import (
     add_saving_flag,
     add_speed_flags,
     check_files,
+    check_out_folder,
     check_paths,
     named_boxes,
     number,
@@ -226,8 +227,7 @@ def check(flags: Flags) -> None:
 
 
 def check_setup(flags: Flags) -> None:
-    if flags.out.is_file():
-        raise UserError(f"{flags.out} is a file, and --out names a folder")
+    check_out_folder(flags.out)
     check_data(flags)
     if not flags.boxes:
         check_paths(flags.paths)
@@ -259,8 +259,7 @@ def reading_of_inputs(flags: Flags) -> Reading:
 
 
 def check_audit(flags: Flags) -> None:
-    if flags.out.is_file():
-        raise UserError(f"{flags.out} is a file, and --out names a folder")
+    check_out_folder(flags.out)
     check_files(plan=flags.plan)
     for bay in flags.bays:
         check_paths([Path(bay)])

@@ -20,6 +20,7 @@ from cat2real.commands.flags import (
     add_speed_flags,
     add_unused_flag,
     check_files,
+    check_out_folder,
     check_paths,
     number,
 )
@@ -87,8 +88,7 @@ def read_stage_flags(
     check_files(checkpoint=flags.ckpt, detector=flags.detector)
     check_paths(flags.unlabelled or [])
     flags.out = flags.out or (flags.ckpt.parent if stage > 1 else Path())
-    if flags.out.is_file():
-        raise UserError(f"{flags.out} is a file, and --out names a folder")
+    check_out_folder(flags.out)
     return flags
 
 

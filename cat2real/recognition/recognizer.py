@@ -3,7 +3,7 @@
 import copy
 import math
 import os
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
@@ -13,16 +13,15 @@ from PIL import Image
 from torch import Tensor
 
 from cat2real.data.catalogs import read_barcodes
-from cat2real.data.images import Loaded, Source, cut, load_image, origin_of, whole_photo
+from cat2real.data.images import Source, origin_of
 from cat2real.data.images.margins import BLANK
-from cat2real.data.pictures import BadImage, Box, Picture, turned
+from cat2real.data.pictures import BadImage, Box, Picture
 from cat2real.data.tables.ids import match_ids
 from cat2real.data.tables.reading import PLAINLY
 from cat2real.errors import UserError
 from cat2real.model.context import FEW, Place, rerank, rows_by_photo
 from cat2real.model.devices import choose_device
 from cat2real.model.embedding import Embedded
-from cat2real.model.encoder import Encoder
 from cat2real.model.open_set import USUAL_SHARE, Chances, chances
 from cat2real.model.search import Ranking
 from cat2real.recognition.decisions import (
@@ -39,8 +38,8 @@ from cat2real.recognition.gallery import SAME_CROP, Gallery, Match
 from cat2real.recognition.index_file import read_index, standing
 from cat2real.recognition.index_model import load_index_model, same_model
 from cat2real.recognition.rule import Promise, Rule, is_outgrown
-from cat2real.shelves import layout
 from cat2real.shelves.detector import Found, Survey, load_detector
+from cat2real.shelves.locating import Crop, Located, crops_of, locate_found, locate_given
 from cat2real.shelves.rails import rails_above
 from cat2real.streams import batches
 
@@ -48,24 +47,6 @@ Ids = Iterable[str | int]
 BATCH = 256
 CLOSE_UP, MOST_PARTS = 0.1, 24  # the share of a close-up that the packs of a multipack fill at least; and their number
 SURE_ALONE = 0.9  # the chance that a whole photo needs to be a product, if the detector has found none in it
-
-
-class Located(NamedTuple):
-    box: Box
-    confidence: float | None  # the detector's; None for a box that was given
-    shelf_row: int  # from the top, and from 1
-    position: int  # from the left, and from 1
-    turn: int = 0  # degrees anticlockwise that set it upright
-
-    def on(self, photo: Hashable) -> Place:
-        return photo, turned(self.box, self.turn)
-
-
-class Crop(NamedTuple):
-    """What the encoder is given for one box of a photo."""
-
-    source: Source
-    place: Located | None  # None where the photo cannot be read, or is not a shelf
 
 
 class Facing(NamedTuple):
@@ -249,16 +230,10 @@ class Recognizer:
         """
         try:
             located = locate_given(boxes) if boxes is not None else locate_found(self.survey(photo, confidence))
-            return self.crops(photo, located)
+            return crops_of(photo, located, self.model.encoder)
         except BadImage as error:
             whole = photo if isinstance(photo, Picture) else Picture("")
             return [Crop(whole._replace(problem=str(error)), None)]
-
-    def crops(self, photo: Source, located: Sequence[Located]) -> list[Crop]:
-        if isinstance(photo, Picture) and not photo.box:  # it is cut when it is embedded, by whichever process
-            return [Crop(photo._replace(box=place.box, turn=place.turn), place) for place in located]
-        image = whole_photo(photo)
-        return [Crop(crop_of(image, place, self.model.encoder), place) for place in located]
 
     def count(self, predictions: Sequence[Prediction], scope: frozenset[str] | None) -> list[Count]:
         """One photo's facings. A photo that cannot be read says nothing about what is missing from its shelves."""
@@ -276,33 +251,10 @@ class Recognizer:
             return seen
         whole = Found((0, 0, *seen.size), self.detector.confidence)
         places = [Located(seen.in_file(box), None, 1, 1, seen.turn) for box, _ in (whole, *seen.products)]
-        first, *others = self.answer(self.embedder.embed([crop.source for crop in self.crops(photo, places)]), 1, None)
+        sources = [crop.source for crop in crops_of(photo, places, self.model.encoder)]
+        first, *others = self.answer(self.embedder.embed(sources), 1, None)
         is_best = all(first.matches[0].score > m.score for other in others for m in other.matches if first.matches)
         return seen._replace(products=[whole]) if is_best and first.chance > (0.5 if others else SURE_ALONE) else seen
-
-
-def locate_given(boxes: Sequence[Box], turn: int = 0) -> list[Located]:
-    """They stay in their order."""
-    places = layout.places([turned(box, turn) for box in boxes])
-    return [Located(box, None, *place, turn) for box, place in zip(boxes, places, strict=True)]
-
-
-def locate_found(seen: Survey) -> list[Located]:
-    """Row by row, from the left."""
-    places = layout.places([found.box for found in seen.products], seen.rails)
-    located = [
-        Located(seen.in_file(found.box), found.confidence, *place, seen.turn)
-        for found, place in zip(seen.products, places, strict=True)
-    ]
-    return sorted(located, key=lambda item: (item.shelf_row, item.position))
-
-
-def crop_of(photo: Image.Image, place: Located, encoder: Encoder) -> Source:
-    """At the encoder's size, so that the whole photo need not be kept."""
-    try:
-        return Loaded(load_image(cut(photo, place.box, place.turn), encoder.size, encoder.trim))
-    except BadImage as error:
-        return Picture("", place.box, problem=str(error))
 
 
 def as_many(images: Iterable[Source] | Source) -> Iterable[Source]:

@@ -16,7 +16,7 @@ from cat2real.data.images.decoding import full_size
 from cat2real.data.overwriting import SHELF_PICTURE, check_outputs
 from cat2real.data.pictures import Box, Picture, turned
 from cat2real.data.writing import whole_file
-from cat2real.recognition.decisions import Prediction
+from cat2real.recognition.decisions import Prediction, label_of
 from cat2real.shelves.layout import places
 
 Answer = tuple[Picture, Prediction]
@@ -68,7 +68,7 @@ def save_shelf_picture(file: Path, path: str, answers: Sequence[Answer]) -> None
 
 
 def key_of(prediction: Prediction) -> tuple[str, str]:
-    return prediction.matches[0].product_id if prediction.is_named else "", box_label(prediction)
+    return label_of(prediction)[0], box_label(prediction)
 
 
 def draw_number(draw: ImageDraw.ImageDraw, number: int, run: Box, status: str, image: Image.Image) -> None:

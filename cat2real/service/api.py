@@ -17,8 +17,9 @@ from cat2real.data.images import Source
 from cat2real.data.images.decoding import MOST_HELD, Allowance, Encoded, opened, read_header
 from cat2real.data.pictures import BadImage, Box
 from cat2real.recognition.decisions import Prediction
-from cat2real.recognition.recognizer import Located, Recognizer
+from cat2real.recognition.recognizer import Recognizer
 from cat2real.service.live import Batcher
+from cat2real.shelves.locating import Located
 
 MAX_IMAGES, MAX_BOXES, MAX_TOP = 256, 2000, 100
 Corners = tuple[FiniteFloat, FiniteFloat, FiniteFloat, FiniteFloat]

@@ -22,7 +22,7 @@ from cat2real.data.tables.workbooks import WORKBOOKS
 from cat2real.errors import UserError
 from cat2real.recognition.decisions import Prediction
 from cat2real.recognition.gallery import Match
-from cat2real.recognition.recognizer import Located, Recognizer
+from cat2real.recognition.recognizer import Recognizer
 from cat2real.reports.audit import needs_fixing, write_audit
 from cat2real.service.api import contents_of, holding
 from cat2real.service.labels import one
@@ -30,6 +30,7 @@ from cat2real.service.naming import Answered, Namer, vectors_of
 from cat2real.service.shown import Id, Json
 from cat2real.shelves.detector import Found, Survey
 from cat2real.shelves.layout import places
+from cat2real.shelves.locating import Located
 
 MAX_PHOTOS = 40
 MEDIA = {"html": "text/html", "xlsx": "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet"}

@@ -14,13 +14,13 @@ from cat2real.data.images import load_image, whole_photo
 from cat2real.data.images.decoding import file_digest
 from cat2real.data.writing import row_writer
 from cat2real.recognition.decisions import Count, count_facings
-from cat2real.recognition.recognizer import locate_found
 from cat2real.reports.audit import around
 from cat2real.service import labels
 from cat2real.service.api import Corners, contents_of, holding
 from cat2real.service.labels import CROPS, one, picture_of
 from cat2real.service.naming import Namer
 from cat2real.service.shown import FromReviewer, Id, Json, jpeg, shown_crop
+from cat2real.shelves.locating import locate_found
 
 Side = Annotated[int, Query(ge=16, le=3000)]
 

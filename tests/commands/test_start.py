@@ -3,8 +3,11 @@
 import sys
 
 import pytest
-from kit import ROOT, edit_csv, shell, write_csv
+from kit import ROOT, call, edit_csv, shell, stage1_flags, write_csv
 
+from cat2real import UserError
+from cat2real.commands.early import check_tables
+from cat2real.data.tables.reading import PLAINLY
 from cat2real.model.files import plain_values
 
 
@@ -45,6 +48,14 @@ def test_a_mistake_at_the_end_of_a_large_catalog(tmp_path):
     rows = [[f"p{i}", f"packshots/of/the/whole/range/p{i}-front.jpg"] for i in range(45_000)]
     write_csv(tmp_path / "catalog.csv", [["product_id", "image"], *rows, ["", "a.jpg"]])
     assert "row 45002: product_id is empty" in without_torch("stage1", "--data", tmp_path).stderr
+
+
+def test_a_very_large_table_is_read_once_and_its_mistake_is_still_named(tmp_path, models):
+    rows = [[f"p{i}", f"packshots/of/the/whole/range/p{i}-front.jpg"] for i in range(100_000)]
+    write_csv(tmp_path / "catalog.csv", [["product_id", "image"], ["", "a.jpg"], *rows])
+    check_tables(tmp_path, PLAINLY, catalog=True, crops=True)
+    with pytest.raises(UserError, match="row 2: product_id is empty"):
+        call("stage1", *stage1_flags(models["dinov2"], tmp_path, tmp_path / "out"))
 
 
 def test_a_mistake_in_a_table_beside_a_folder_of_packshots(tmp_path):

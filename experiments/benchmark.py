@@ -29,6 +29,7 @@ from cat2real.model.embedding import Embedder
 from cat2real.model.search import search
 from cat2real.streams import batches
 from experiments.gpu import gpu_detector_rows, gpu_rows
+from experiments.interfaces import interface_rows
 from experiments.limits import memory_rows
 from experiments.page import page_rows
 from experiments.runtimes import audit_rows, cold_rows, loader_rows, runtime_rows, shelf_rows
@@ -106,6 +107,7 @@ SETS = "avx", "amx", "fma", "neon", "sve", "bf16"  # the instruction sets that m
 NEEDS = {  # each part of the benchmark, and the flags without which it is left out
     "runtimes": ["best", "fast", "drinks", "distractors"],
     "shelf": ["fast", "drinks", "detector", "shelf"],
+    "interfaces": ["fast", "drinks", "distractors", "detector"],
     "audit": ["fast", "drinks", "detector", "shelf"],
     "memory": ["stage1", "detector", "shelf"],
     "page": [],
@@ -146,6 +148,7 @@ def main() -> None:
         parts = dict(
             runtimes=runtime_rows(args.best, args.fast, args.drinks, args.distractors, Path(folder)),
             shelf=shelf_rows(args.fast, args.drinks, args.detector, args.shelf, Path(folder, "shelf")),
+            interfaces=interface_rows(args.fast, args.drinks, args.distractors, args.detector, Path(folder, "ways")),
             audit=audit_rows(args.fast, args.drinks, args.detector, args.shelf, Path(folder, "audit")),
             memory=memory_rows(args.stage1, args.detector, args.shelf, Path(folder, "memory")),
             page=page_rows(Path(folder, "page")),

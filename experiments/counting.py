@@ -18,12 +18,14 @@ from experiments.variants import data_folder
 
 RESULTS = Path(__file__).parent / "results" / "counting.json"
 FIGURES = "top1", "facings_f1", "facings_precision", "facings_recall", "precision", "coverage"
-ROWS = {  # the data (see variants.py), and whether setup is given the training photos' boxes
-    "norway, packshots alone": ("norway+bare", False),
-    "cereals, packshots alone": ("cereals", False),
-    "norway, with photos": ("norway+bare", True),
-    "norway, with photos and labels": ("norway+withheld", True),
-    "drinks, with labels": ("drinks+indexed", False),
+ROWS = {  # the data (see variants.py), whether setup is given the training photos' boxes, and the preset
+    "norway, packshots alone": ("norway+bare", False, "best"),
+    "cereals, packshots alone": ("cereals", False, "best"),
+    "norway, with photos": ("norway+bare", True, "best"),
+    "norway, with photos and labels": ("norway+withheld", True, "best"),
+    "drinks, with labels": ("drinks+indexed", False, "best"),
+    "fast on norway, with photos and labels": ("norway+withheld", True, "fast"),
+    "fast on drinks, with labels": ("drinks+indexed", False, "fast"),
 }
 
 
@@ -41,14 +43,14 @@ def main() -> None:
     def saved() -> dict[str, dict[str, float]]:
         return json.loads(args.results.read_text()) if args.results.exists() else {}
 
-    for name, (data, has_photos) in ROWS.items():
+    for name, (data, has_photos, preset) in ROWS.items():
         if args.only in name and name not in saved() and (root := roots.get(data.partition("+")[0])):
             out, boxes = args.work / name.replace(",", "").replace(" ", "-"), ["--boxes", root / "boxes.csv"]
             given = ["--data", data_folder(data, roots, args.work), "--detector", args.detector, *boxes * has_photos]
             subset = ["--subset", root / "unseen.txt"] * (root / "unseen.txt").exists()
             outputs = ["--brief", "--json", out / "test.json", "--report", out / "test.html"]
             with redirect_stdout(sys.stderr):
-                recognize.main(["setup", *map(str, [*given, "--out", out])])
+                recognize.main(["setup", *map(str, [*given, "--preset", preset, "--out", out])])
                 evaluate.main([*map(str, ["--index", out / "catalog.sqlite", *boxes, *subset, *outputs])])
             figures = json.loads((out / "test.json").read_text())
             kept = {key: figures[key] for key in FIGURES} | {"unseen.txt": figures.get("subset", {}).get("top1")}

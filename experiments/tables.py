@@ -56,6 +56,7 @@ ABLATIONS = {
 BASES = {"grocery": "", "grozi": UNSEEN}
 SOURCES = (*BASES, "norway", "distractors")
 BEST, FAST, LARGE = "--preset best", "--preset fast", "grozi+distractors"
+MINING = f"{BEST} {UNSEEN} --pull 0 --crowding 0.55"
 MODELS = {  # each with its recipe
     "DINOv2-S 56": (f"{DINO} --size 56", "--epochs 1 --correction off"),
     "DINOv2-S 112": (f"{DINO} --size 112", "--epochs 1 --correction off"),
@@ -77,8 +78,9 @@ TABLES = {
     ],
     "table3": [Row(name, "norway", stages, seeds=3) for name, stages in ABLATIONS.items()],
     "best": [
-        Row("best", LARGE, three(f"{BEST} {UNSEEN}"), seeds=3),
-        Row("best, without mining", LARGE, three(f"{BEST} {UNSEEN} --negative-products random"), seeds=3),
+        Row("best", LARGE, three(f"{BEST} {UNSEEN}")),
+        Row("with mining", LARGE, three(MINING), seeds=3),
+        Row("without mining", LARGE, three(f"{MINING} --negative-products random"), seeds=3),
         Row("best", "grozi", three(f"{BEST} {UNSEEN}")),
         Row("best, distractors only searched", "grozi", three(f"{BEST} {UNSEEN}"), test=LARGE),
         Row("best", "grocery", three(BEST)),

@@ -176,8 +176,10 @@ def limit_patches(backbone: Backbone, count: int | None) -> None:
         backbone.pruning = None
         return
     backbone.check_pruning()
+    if backbone.pruning and backbone.pruning["count"] == count:
+        return
     sinks = backbone.pruning["sinks"] if backbone.pruning else find_sinks(backbone, drawn_packs(backbone.size))
-    backbone.pruning = {"count": count, "sinks": sinks}
+    backbone.pruning = {"count": count, "sinks": sinks, "scales": True}
 
 
 def trainable_encoder(start: Encoder, freeze: Freeze, train_blocks: int | None, head: str) -> Encoder:

@@ -61,9 +61,9 @@ def test_of_twelve_blocks_it_reads_the_second_the_sixth_and_the_eighth():
     torch.testing.assert_close(regions, torch.cat([middle, bottom], dim=1))
 
 
-def test_the_fast_preset_runs_two_thirds_of_the_blocks(models, tmp_path):
+def test_the_heads_alone_run_two_thirds_of_the_blocks(models, tmp_path):
     data = make_data(tmp_path / "data", 12, ["train"] * 9 + ["test"] * 2)
-    flags = ["--preset", "fast", "--base-rate", 1e-3, "--least-queries", 0]
+    flags = ["--preset", "best", "--head", "words", "--base-rate", 1e-3, "--least-queries", 0]
     call("stage1", *stage1_flags(models["siglip"], data, tmp_path), *flags)
     call("stage3", "--ckpt", tmp_path / "enc1.pt")
     call("evaluate", "--ckpt", tmp_path / "enc3.pt", "--json", tmp_path / "e.json")

@@ -3,13 +3,14 @@
 import numpy as np
 import pytest
 import torch
-from kit import call, make_data, stage1_flags
+from kit import call, make_data, pattern, stage1_flags
+from PIL import Image
 from torch.nn.functional import adaptive_avg_pool1d
 
 from cat2real import UserError
 from cat2real.model.backbones import even_shares, load_backbone
 from cat2real.model.checkpoints import load_checkpoint
-from cat2real.model.pruning import chosen_places, find_sinks
+from cat2real.model.pruning import chosen_places, find_sinks, scaled_to_fit
 
 
 def square(*boxes):
@@ -42,6 +43,33 @@ def test_a_choice_has_no_place_twice_and_does_not_depend_on_the_batch(seed):
         assert len(set(places)) == focus["count"] and [places] == chosen_places(image[None], 4, focus).tolist()
 
 
+@pytest.mark.parametrize(
+    "size, count, box",
+    [
+        ((56, 56), 16, (8, 8, 40, 40)),  # 4 x 4 patches of the 7 x 7
+        ((14, 56), 4, (24, 8, 32, 40)),  # a tall pack stays tall
+        ((56, 22), 48, (0, 16, 56, 40)),  # one that fits is only stretched to whole patches
+        ((56, 2), 4, (0, 24, 56, 32)),  # a sliver gets one
+    ],
+)
+def test_a_pack_is_scaled_as_pillow_scales_it(size, count, box):
+    pack, given, expected = pattern(3).point(lambda v: 60 + v // 2).resize(size), *np.full((2, 56, 56, 3), 255, "u1")
+    left, top = ((56 - side) // 2 for side in size)
+    given[top : top + size[1], left : left + size[0]] = pack
+    expected[box[1] : box[3], box[0] : box[2]] = pack.resize((box[2] - box[0], box[3] - box[1]), Image.BICUBIC)
+    scaled, blank = scaled_to_fit(torch.tensor(np.stack([given, np.full_like(given, 255)])), 8, count).numpy()
+    assert np.abs(scaled - expected).max() < 1.5 and (blank == 255).all()
+
+
+def test_the_rim_counts_only_if_the_pack_is_scaled(models):
+    backbone, pixels = load_backbone(str(models["siglip"])), torch.zeros(2, 32, 32, 3, dtype=torch.uint8)
+    pixels[1, -4:] = 200
+    backbone.pruning = {"count": 5, "sinks": [0]}  # as checkpoints of format 5 have it
+    assert torch.equal(*backbone.patches(pixels))
+    backbone.pruning["scales"] = True
+    assert not torch.allclose(*backbone.patches(pixels), atol=0.01)
+
+
 def test_the_tokens_are_those_that_transformers_makes(models):
     backbone = load_backbone(str(models["siglip"]))
     pixels = torch.randint(0, 256, (3, 32, 32, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
@@ -61,11 +89,11 @@ def test_even_shares_are_adaptive_pooling(items, parts):
     torch.testing.assert_close(even_shares(items, parts), adaptive_avg_pool1d(torch.eye(items), parts).T)
 
 
-@pytest.mark.parametrize("crops", [9, 0], ids=["words", "attention"])
-def test_a_checkpoint_keeps_its_patches_until_another_preset(models, tmp_path, capsys, crops):
+@pytest.mark.parametrize("crops, head", [(9, "attention+words"), (9, "words"), (0, "attention")])
+def test_a_checkpoint_keeps_its_patches_until_another_preset(models, tmp_path, capsys, crops, head):
     data = make_data(tmp_path / "data", 12, ["train"] * crops + ["test"] * 2)
     flags = ["--preset", "fast", "--patches", 13, "--base-rate", 1e-3, "--least-queries", 0, "--epochs", 1]
-    call("stage1", *stage1_flags(models["siglip"], data, tmp_path), *flags)
+    call("stage1", *stage1_flags(models["siglip"], data, tmp_path), *flags, "--head", head)
     call("stage2", "--ckpt", tmp_path / "enc1.pt")
     call("evaluate", "--ckpt", tmp_path / "enc2.pt")
     printed = capsys.readouterr()
@@ -73,7 +101,7 @@ def test_a_checkpoint_keeps_its_patches_until_another_preset(models, tmp_path, c
     encoder, lengths = load_checkpoint(tmp_path / "enc2.pt").encoder, []
     encoder.blocks[0].register_forward_hook(lambda _, inputs, output: lengths.append(output.shape[1]))
     encoder(torch.zeros(1, 32, 32, 3, dtype=torch.uint8))
-    assert lengths == [13]
+    assert lengths == [13] and encoder.backbone.pruning["scales"]
     with pytest.raises(UserError, match="at its own size"):
         load_checkpoint(tmp_path / "enc2.pt", 24)
     same = ["--backbone", models["siglip"], "--size", 32]

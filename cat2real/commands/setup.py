@@ -39,7 +39,7 @@ from cat2real.training.pseudo_labels import FEWEST
 VERSION, NAMED = 1, 10  # of setup.json; and how many products or pairs the summary names
 PROTOTYPE_PHOTOS = 5
 # What things cost, in passes of one image through SigLIP base; and the boxes of a usual shelf photo.
-DETECTOR_STEP, DETECTION, TRAINING_QUERY, BOXES_IN_A_PHOTO = 4.5, 7.5, 0.12, 70
+DETECTOR_STEP, DETECTION, TRAINING_QUERY, BOXES_IN_A_PHOTO = 4.5, 7.5, 0.1, 70
 
 
 def setup(flags: Flags) -> None:
@@ -61,7 +61,8 @@ class Setup:
         self.state = self.read_state()
         chosen = {name: value for name in ("preset", "backbone", "size") if (value := getattr(flags, name))}
         self.recipe = self.state["recipe"] = self.state["recipe"] | chosen
-        self.backbone = self.recipe.get("backbone") or recipe_beside(flags.scripts / "stage1.py")[1]["best"]["backbone"]
+        self.preset = recipe_beside(flags.scripts / "stage1.py")[1][self.recipe["preset"]]
+        self.backbone = self.recipe.get("backbone") or self.preset["backbone"]
 
         reading = reading_of(flags)
         with quietly():  # the commands that follow say what there is to say
@@ -72,6 +73,7 @@ class Setup:
         crops = with_reviewed(crops, flags.data, self.catalog.number)
         labelled = inspect([crop for crop in crops["train"] if crop.product in self.catalog.number], pixels=False)
         self.labels = {fingerprint([], [crop.digest, crop.box, crop.product]) for crop in labelled}
+        self.labelled_places = {(str(crop.digest), crop.box) for crop in labelled}
         self.new_photos = self.add_photos()
 
     def read_state(self) -> dict[str, Any]:
@@ -126,7 +128,7 @@ class Setup:
         return not self.lessons() <= set(self.state["learnt"])
 
     def say_how_long(self) -> None:
-        """A few images are timed, and the passes are counted. Indexing only new products takes moments."""
+        """A few images are timed, and the passes are counted. About a third of the unlabelled boxes are trained on."""
         needs_detector = not (self.flags.detector or self.detector.exists())
         trains = self.has_news() or self.new_photos
         if self.index.exists() and not (needs_detector or trains):
@@ -136,13 +138,17 @@ class Setup:
             embedder = load_model(self.backbone, self.recipe.get("size"), self.flags.device).embedder(
                 0, 0, self.flags.arithmetic
             )
-        crops = min(10_000, len(self.labels) + self.box_count() + BOXES_IN_A_PHOTO * len(self.new_photos))
-        scenes = min(SCENES, MOST_EACH * len(self.catalog.ids))
+        photos = self.state["photos"].items()
+        places = {(digest, tuple(box)) for digest, photo in photos for box in photo["boxes"] or []}
+        unlabelled = len(places - self.labelled_places) + BOXES_IN_A_PHOTO * len(self.new_photos)
+        crops, queries = (min(10_000, len(self.labels) + unlabelled // part) for part in (1, 3))
+        scenes, every = min(SCENES, MOST_EACH * len(self.catalog.ids)), embedder.encoder.backbone.side**2
+        pruned = min(1, self.preset.get("patches", every) / every) if trains else 1
         passes = {
             "the detector": DETECTOR_STEP * self.flags.detector_steps * needs_detector
             + DETECTION * len(self.new_photos),
-            "training": (crops + 2 * scenes + 6 * TRAINING_QUERY * max(1024, crops)) * bool(trains),
-            "the index": len(self.catalog.images) + scenes * (not trains),
+            "training": (pruned * (crops + 2 * scenes) + 6 * TRAINING_QUERY * max(1024, queries)) * bool(trains),
+            "the index": pruned * len(self.catalog.images) + scenes * (not trains),
         }
         each = measure_costs(embedder, self.catalog.images[:1]).frozen
         parts = ", ".join(f"{duration(each * count)} for {name}" for name, count in passes.items() if count)

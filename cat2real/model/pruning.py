@@ -1,7 +1,7 @@
 """--patches N, or token pruning: the network sees only the N patches that show most of the product.
 
 A pack fills about half of its square, and the rest is white. So it is scaled down until it fits into N patches, and the
-white ones are left out. It stays in the middle of the network's usual square, since SigLIP breaks down on a smaller one.
+white ones are left out. It stays in the middle of the usual square, since SigLIP breaks down on a smaller one.
 
 SigLIP keeps its notes on the whole image in a few patches at fixed places, called attention sinks, and breaks down
 without them. So those always stay, whatever they show.

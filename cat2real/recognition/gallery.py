@@ -54,9 +54,9 @@ class Gallery:
 
     def __init__(self, entries: list[Entry], vectors: np.ndarray, metadata: Metadata, device: torch.device) -> None:
         self.root, self.device = metadata["root"], device
-        self.rejected = entries[len(of_products(entries)) :]
-        entries, every = of_products(entries), torch.from_numpy(vectors)
-        every, rejected = every[: len(entries)], every[len(entries) :]
+        count = len(of_products(entries))  # the rejected crops come after them
+        entries, self.rejected = entries[:count], entries[count:]
+        every, rejected = torch.from_numpy(vectors[:count]), torch.from_numpy(vectors[count:])
         self.stored = [entry for entry in entries if entry.kind != SCENE]  # the scenes come last
         self.names = {entry.product: entry.name for entry in self.stored}
         self.primaries = {entry.product: entry for entry in reversed(self.stored)}

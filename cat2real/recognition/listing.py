@@ -61,10 +61,9 @@ def list_rejected(data: Path, checked: Mapping[Key, Entry]) -> list[Listed]:
     listed, prefix = [], f"{data_folder(data)}{os.sep}"
     for picture, verdict, _ in reviewed_crops(data):
         entry = Entry("", verdict, picture.path.removeprefix(prefix), box_text(picture), REJECTED, "", "")
-        with suppress(BadImage):
-            listed += (
-                [] if picture.product else [Listed(picture, with_content(entry, picture.path, checked.get(key(entry))))]
-            )
+        if not picture.product:
+            with suppress(BadImage):
+                listed.append(Listed(picture, with_content(entry, picture.path, checked.get(key(entry)))))
     return listed
 
 

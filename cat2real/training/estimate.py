@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from cat2real.data.pictures import Picture
 from cat2real.model.embedding import Embedder
@@ -63,14 +64,19 @@ def measure_costs(embedder: Embedder, some: Sequence[Picture]) -> Costs:
     count = 2 if encoder.device.type == "cpu" else 32
     pixels = torch.zeros(count, encoder.size, encoder.size, 3, dtype=torch.uint8)
 
-    def timed(work: Callable[[], torch.Tensor]) -> tuple[torch.Tensor, float]:
-        for _ in range(2):  # the first time warms up
-            start, result = time.perf_counter(), work()
+    @torch.no_grad()
+    def timed(half: Callable[[Tensor], Tensor], inputs: Tensor) -> tuple[Tensor, float]:
+        seconds = []
+        for _ in range(3):  # the first time warms up, and other work may get in the way
+            start, result = time.perf_counter(), half(inputs)
             result.flatten()[0].item()  # wait for a GPU
-        return result, (time.perf_counter() - start) / count
+            seconds.append(time.perf_counter() - start)
+        return result, min(seconds) / len(inputs)
 
-    hidden, frozen = timed(torch.no_grad()(lambda: halves.lower(pixels)))
-    forward = timed(torch.no_grad()(lambda: halves.upper(hidden)))[1]
+    hidden, frozen = timed(halves.lower, pixels)
+    forward = timed(halves.upper, hidden)[1]
+    if forward < frozen / 4:  # on so few images, a head alone spends most of its time fetching its weights
+        forward = timed(halves.upper, torch.cat([hidden] * 16))[1]
     room = embedder.cache.budget / hidden[0].nbytes if embedder.cache else 0
     cold = sum(embedder.fetch(embedder.request(picture)).hidden is None for picture in some) / len(some)
     return Costs(frozen, forward + READING * hidden[0].nbytes, 2 * forward, room, cold)

@@ -77,12 +77,12 @@ class Setup(NamedTuple):
         reserved = work.crops + work.images + work.validation + 4 * STAND_INS
         embedded = EmbeddedCatalog(loader, selection.catalog, reserved)
         named, negatives, unlisted = self.pseudo_labelled(embedded, selection, unlabelled, given)
-        is_mostly_labelled = 2 * len({crop.product for crop in selection.crops}) > len(selection.catalog.ids)
+        is_widely_labelled = 4 * len({crop.product for crop in selection.crops}) > len(selection.catalog.ids)
         selection = selection._replace(crops=selection.crops + [crop for crop in named if crop.product])
         if unlabelled and (head := head_for(head, selection.catalog.labels(selection.crops))) != extras.head:
             loader = self.loader_for(head)
         selection = within_budget(selection, extras.most_images)
-        found = self.hard_negatives(embedded, selection, given, is_mostly_labelled)
+        found = self.hard_negatives(embedded, selection, given, is_widely_labelled)
         selection = with_negatives(selection, found["rivals"]) if found else selection
         found |= {"surveyed": given, "unlabelled": [(crop.path, crop.box, crop.product) for crop in named]}
         if unlabelled:
@@ -124,12 +124,12 @@ class Setup(NamedTuple):
         return from_leader(sort_out(unlabelled, selection.crops, embedded, earlier))
 
     def hard_negatives(
-        self, embedded: EmbeddedCatalog, selection: Selection, given: str, is_mostly_labelled: bool
+        self, embedded: EmbeddedCatalog, selection: Selection, given: str, is_widely_labelled: bool
     ) -> Record:
         """Those of an earlier stage or attempt, if they were chosen for the same data in the same way.
 
-        Where most products have labels, the rest probably stand on the same shelves. As negatives only, they would
-        lose their crops to their labelled look-alikes, so there are none.
+        Where over a quarter of the products have labels, the rest probably stand on the same shelves. As negatives
+        only, they would lose their crops to their labelled look-alikes, so there are none.
         """
         recipe, extras = self.settings.recipe, self.settings.extras
         if extras.rivals is None:
@@ -140,7 +140,7 @@ class Setup(NamedTuple):
             if earlier.get("rivals_for") == asked:
                 named = {product for *_, product in earlier["unlabelled"] if product}  # they may have lost their crops
                 return {"rivals": sorted(named.union(earlier["rivals"])), "rivals_for": asked}
-        if is_mostly_labelled and are_enough(selection.catalog.labels(selection.crops)):
+        if is_widely_labelled and are_enough(selection.catalog.labels(selection.crops)):
             return {"rivals": [], "rivals_for": asked}
         products = from_leader(negative_products(embedded, selection.crops, extras.rivals, mined))
         return {"rivals": products, "rivals_for": asked}

@@ -235,9 +235,9 @@ def test_a_trained_packshot_moves_towards_its_crops_and_a_new_one_stays():
     assert float(fix(rounded, catalog=True).norm()) == pytest.approx(7 / 8)
 
 
-@pytest.mark.parametrize("labelled, trained", [(12, 12), (10, 20)], ids=["most", "half"])
-def test_where_most_products_have_labels_the_rest_are_no_negatives(models, tmp_path, labelled, trained):
-    data = make_data(tmp_path / "data", 20, ["train"] * 11)
+@pytest.mark.parametrize("labelled, trained", [(11, 11), (10, 40)], ids=["more", "a quarter"])
+def test_where_many_products_have_labels_the_rest_are_no_negatives(models, tmp_path, labelled, trained):
+    data = make_data(tmp_path / "data", 40, ["train"] * 11)
     edit_csv(data / "queries.csv", lambda rows: [row for row in rows if int(row["product_id"][1:]) < labelled])
     flags = ["--preset", "best", "--epochs", 1, "--least-queries", 0]
     call("stage1", *stage1_flags(models["siglip"], data, tmp_path), *flags)

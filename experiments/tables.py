@@ -37,7 +37,6 @@ class Row(NamedTuple):
     frozen: str = ""
     seeds: int = 1
     test: str = ""  # the data to score on, if another
-    scoring: str = ""  # further flags of evaluate.py
 
 
 def three(first: str, second: str = "", third: str = "") -> tuple[str, ...]:
@@ -84,10 +83,6 @@ TABLES = {
         Row("best", "grozi", three(f"{BEST} {UNSEEN}")),
         Row("best, distractors only searched", "grozi", three(f"{BEST} {UNSEEN}"), test=LARGE),
         Row("best", "grocery", three(BEST)),
-        *(
-            Row("best, scored in fp32", data, three(f"{BEST} {base}".strip()), scoring="--arithmetic fp32")
-            for data, base in BASES.items()
-        ),
         Row("best, unseen.txt excluded", "grocery", three(f"{BEST} {UNSEEN}")),
         *(Row("best", f"grocery+{variant}", three(BEST)) for variant in ("unlabelled", "unlabelled+missing")),
         *(Row("best", f"grocery+{variant}", three(BEST)) for variant in ("catalog", "catalog+missing", "twenty")),
@@ -116,7 +111,7 @@ def run_row(row: Row, seed: int, roots: dict[str, Path], work: Path, extra: list
         if row.data.startswith(("grocery", "norway")) and "missing" not in row.data
         else []
     )
-    scoring = [*listed, *row.scoring.split(), "--brief", "--json", str(out / "test.json")]
+    scoring = [*listed, "--brief", "--json", str(out / "test.json")]
     evaluate.main([*model, "--data", str(test), *scoring, *extra])
     figures = json.loads((out / "test.json").read_text())
     kept = {key: figures[key] for key in ("top1", "top5", "macro_top1")}

@@ -85,7 +85,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         rivals=1000,  # hard negatives among the products with no crops: cat2real/training/mining.py
         most_images=10_000,
         crowding=0.5,  # against hubness: cat2real/model/correction.py
-        pull=0.3,
+        pull=0.3,  # of trained packshots towards their crops, in the same file
         shelf_context="on",  # cat2real/model/context.py
     ),
 }

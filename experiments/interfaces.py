@@ -1,7 +1,6 @@
 """The benchmark's rows on each way of asking, with `fast`, for one input and for many. Commands include their start."""
 
 import subprocess
-import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -15,7 +14,7 @@ from cat2real import Recognizer
 from cat2real.data.images import load_image, pad_to_square
 from cat2real.errors import import_extra
 from cat2real.streams import batches
-from experiments.serving import listening, send
+from experiments.serving import SCRIPT, listening, send
 from experiments.timing import Rows
 from experiments.variants import rows_of, write_rows
 
@@ -24,7 +23,7 @@ Way = Callable[[list[str]], object]
 
 
 def run(*words: object) -> None:
-    subprocess.run([sys.executable, "recognize.py", *map(str, words)], check=True, capture_output=True)
+    subprocess.run([*SCRIPT, *map(str, words)], check=True, capture_output=True)
 
 
 def timed(name: str, way: Way, inputs: list[str]) -> list[str]:

@@ -32,6 +32,7 @@ from cat2real.model.checkpoints import load_model, read_record
 from cat2real.model.embedding import Embedder
 from cat2real.streams import batches
 from cat2real.training.selection import sample_of
+from experiments.serving import SCRIPT
 from experiments.timing import STEPS, Rows, race, row
 from experiments.variants import data_folder, rows_of, write_rows
 
@@ -160,15 +161,7 @@ def audit_rows(fast: Path, drinks: Path, detector: Path, shelf: Path, folder: Pa
 
     def run(command: str, bays: int, out: str) -> tuple[float, float]:
         """Seconds, and the peak of memory."""
-        words: list[Any] = [
-            sys.executable,
-            "recognize.py",
-            command,
-            "--index",
-            folder / "index",
-            "--detector",
-            detector,
-        ]
+        words: list[Any] = [*SCRIPT, command, "--index", folder / "index", "--detector", detector]
         words += [*(folder / str(bay) for bay in range(bays)), "--out", folder / out]
         start, process = time.perf_counter(), subprocess.Popen(words, stdout=subprocess.DEVNULL)
         _, status, usage = os.wait4(process.pid, 0)

@@ -10,9 +10,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from cat2real.audit.aligning import NEAR, SURE, Column, align, columns_by_row, numbering
-from cat2real.audit.joining import Sighting, View, areas, shared
+from cat2real.audit.joining import Sighting, View, shared
 from cat2real.audit.plans import Slot
 from cat2real.audit.stretches import Spot, Stretch, in_any_order, stretches_of
+from cat2real.shelves.layout import areas
 
 STATUSES = ("missing", "low", "misplaced", "check", "unplanned", "unseen", "ok")  # what needs fixing comes first
 POSSIBLE = 0.35  # the chance with which a pack anywhere in the bay keeps its product from being missing

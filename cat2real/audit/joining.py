@@ -10,6 +10,7 @@ import numpy as np
 from cat2real.audit.photos import Pack, Photo
 from cat2real.data.pictures import Box
 from cat2real.recognition.decisions import Prediction
+from cat2real.shelves.layout import areas
 
 ALIKE = 0.45  # the cosine, about the two photos' mean, above which two crops may be of one pack
 GUESSES, FOLLOWED = 300, 8  # pairs of packs that are tried as the same one; and of those, how many are refined
@@ -168,10 +169,6 @@ def are_varied(vectors: np.ndarray, likeness: np.ndarray) -> bool:
 
 def boxes_of(packs: Sequence[Pack]) -> np.ndarray:
     return np.reshape([pack.box for pack in packs], (-1, 4)).astype(float)
-
-
-def areas(boxes: np.ndarray) -> np.ndarray:
-    return (boxes[..., 2:] - boxes[..., :2]).clip(min=1e-6).prod(axis=-1)
 
 
 def shared(first: np.ndarray, second: np.ndarray) -> np.ndarray:

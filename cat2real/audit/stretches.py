@@ -10,10 +10,11 @@ import numpy as np
 from PIL import Image
 
 from cat2real.audit.aligning import Column
-from cat2real.audit.joining import Sighting, View, areas, shared
+from cat2real.audit.joining import Sighting, View, shared
 from cat2real.audit.photos import Photo
 from cat2real.audit.plans import Slot
 from cat2real.data.pictures import Box
+from cat2real.shelves.layout import areas
 
 PRINTED = 0.6  # a place with this share of its neighbours' detail holds a pack, though the detector has found none
 

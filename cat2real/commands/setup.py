@@ -35,11 +35,12 @@ from cat2real.recognition.siblings import look_alikes
 from cat2real.shelves.detector import load_detector
 from cat2real.training.estimate import duration, measure_costs
 from cat2real.training.pseudo_labels import FEWEST
+from cat2real.training.selection import without_labelled
 
 VERSION, NAMED = 1, 10  # of setup.json; and how many products or pairs the summary names
 PROTOTYPE_PHOTOS = 5
 # What things cost, in passes of one image through SigLIP base; and the boxes of a usual shelf photo.
-DETECTOR_STEP, DETECTION, TRAINING_QUERY, BOXES_IN_A_PHOTO = 4.5, 7.5, 0.1, 70
+DETECTOR_STEP, DETECTION, TRAINING_QUERY, BOXES_IN_A_PHOTO = 4.5, 5.0, 0.1, 70
 
 
 def setup(flags: Flags) -> None:
@@ -71,9 +72,8 @@ class Setup:
         # Labelled photos in the index would take crops from the look-alikes that have none.
         self.adds_photos = {crop.product for crop in crops["train"]} >= set(self.catalog.ids)
         crops = with_reviewed(crops, flags.data, self.catalog.number)
-        labelled = inspect([crop for crop in crops["train"] if crop.product in self.catalog.number], pixels=False)
-        self.labels = {fingerprint([], [crop.digest, crop.box, crop.product]) for crop in labelled}
-        self.labelled_places = {(str(crop.digest), crop.box) for crop in labelled}
+        self.labelled = inspect([crop for crop in crops["train"] if crop.product in self.catalog.number], pixels=False)
+        self.labels = {fingerprint([], [crop.digest, crop.box, crop.product]) for crop in self.labelled}
         self.new_photos = self.add_photos()
 
     def read_state(self) -> dict[str, Any]:
@@ -138,9 +138,12 @@ class Setup:
             embedder = load_model(self.backbone, self.recipe.get("size"), self.flags.device).embedder(
                 0, 0, self.flags.arithmetic
             )
-        photos = self.state["photos"].items()
-        places = {(digest, tuple(box)) for digest, photo in photos for box in photo["boxes"] or []}
-        unlabelled = len(places - self.labelled_places) + BOXES_IN_A_PHOTO * len(self.new_photos)
+        boxed = [
+            Picture(photo["path"], tuple(box), digest=int(digest))
+            for digest, photo in self.state["photos"].items()
+            for box in photo["boxes"] or []
+        ]
+        unlabelled = len(without_labelled(boxed, self.labelled)) + BOXES_IN_A_PHOTO * len(self.new_photos)
         crops, queries = (min(10_000, len(self.labels) + unlabelled // part) for part in (1, 3))
         scenes, every = min(SCENES, MOST_EACH * len(self.catalog.ids)), embedder.encoder.backbone.side**2
         pruned = min(1, self.preset.get("patches", every) / every) if trains else 1

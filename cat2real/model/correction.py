@@ -42,10 +42,13 @@ class Correction(nn.Module):
         self.register_buffer("trained", trained)
         self.register_buffer("pulls", pulls)
 
-    def forward(self, vectors: Tensor, catalog: bool) -> Tensor:
+    def whitened(self, vectors: Tensor, catalog: bool) -> Tensor:
         # 1. Remove the look of the domain: store or studio.
         # 2. Shrink the directions in which photos of one product differ.
-        vectors = normalize((vectors - self.means[int(catalog)]) @ self.whitening)
+        return normalize((vectors - self.means[int(catalog)]) @ self.whitening)
+
+    def forward(self, vectors: Tensor, catalog: bool) -> Tensor:
+        vectors = self.whitened(vectors, catalog)
         if not (catalog and len(self.bank)):
             return vectors
         # 3. Move a trained product's catalog vector towards its crops. It is known by its looks, and not by an id.
@@ -76,7 +79,7 @@ def pull_towards_crops(
 ) -> None:
     """`labels` are those of the crops that it was fitted on, and `owner` those of the same products' `packshots`."""
     prototypes, products = prototypes_of(correction.bank, labels)
-    correction.trained = normalize(correction(packshots, catalog=True))
+    correction.trained = correction.whitened(packshots, catalog=True)
     correction.pulls = pull * prototypes[np.searchsorted(products, owner)]
 
 

@@ -39,6 +39,7 @@ from cat2real.recognition.index_file import read_index, standing
 from cat2real.recognition.index_model import load_index_model, same_model
 from cat2real.recognition.rule import Promise, Rule, is_outgrown
 from cat2real.shelves.detector import Found, Survey, load_detector
+from cat2real.shelves.layout import areas
 from cat2real.shelves.locating import Crop, Located, crops_of, locate_found, locate_given
 from cat2real.shelves.rails import rails_above
 from cat2real.streams import batches
@@ -246,7 +247,7 @@ class Recognizer:
             raise UserError("finding the products needs a detector: make one with `recognize.py train-detector`")
         seen = self.detector.survey(photo, confidence)
         parts = np.reshape([found.box for found in seen.products], (-1, 4))
-        covered = (parts[:, 2:] - parts[:, :2]).prod(axis=1).sum() / math.prod(seen.size)
+        covered = areas(parts).sum() / math.prod(seen.size)
         if len(parts) > MOST_PARTS or len(set(rails_above(parts, seen.rails))) > 1 or 0 < covered < CLOSE_UP:
             return seen
         whole = Found((0, 0, *seen.size), self.detector.confidence)

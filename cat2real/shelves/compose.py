@@ -10,6 +10,7 @@ from PIL import Image, ImageDraw, ImageEnhance, ImageFilter
 
 from cat2real.shelves import fittings
 from cat2real.shelves.fittings import any_colour, colour, surface
+from cat2real.shelves.layout import areas
 
 SIDE = 392  # pixels of a composed shelf
 MARGIN = 48  # more on each side, which the camera's tilt may bring into view
@@ -203,7 +204,7 @@ def compose_shelf(packs: Sequence[Image.Image], rng: Generator) -> Shelf:
 
 def in_view(boxes: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     clipped = boxes.clip(0, size * 2)
-    return clipped[area(clipped) > np.maximum(VISIBLE * area(boxes), 16)]
+    return clipped[areas(clipped) > np.maximum(VISIBLE * areas(boxes), 16)]
 
 
 def gaps_in_view(gaps: np.ndarray, size: tuple[int, int]) -> np.ndarray:
@@ -211,10 +212,6 @@ def gaps_in_view(gaps: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     clipped = gaps.clip(0, size * 2)
     (width, height), (whole_width, whole_height) = ((part[:, 2:] - part[:, :2]).T for part in (clipped, gaps))
     return clipped[(height > VISIBLE * whole_height) & (width > VISIBLE * np.minimum(whole_width, whole_height))]
-
-
-def area(boxes: np.ndarray) -> np.ndarray:
-    return (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
 
 
 def tilt(side: int, rng: Generator) -> np.ndarray:

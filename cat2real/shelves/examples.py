@@ -13,7 +13,8 @@ from cat2real.data.images.margins import cut_out, is_blank
 from cat2real.data.pictures import BadImage, Picture
 from cat2real.errors import UserError
 from cat2real.feedback import note, progress
-from cat2real.shelves.compose import PACK_SIZES, SIDE, Shelf, area, compose_shelf, in_view, photographed
+from cat2real.shelves.compose import PACK_SIZES, SIDE, Shelf, compose_shelf, in_view, photographed
+from cat2real.shelves.layout import areas
 from cat2real.shelves.photos import Photo
 from cat2real.streams import in_threads
 
@@ -54,7 +55,7 @@ def window(photo: Photo, rng: Generator) -> Shelf:
     """A square of a real photo, at a scale that gives its products one of the sizes of composed ones."""
     size = np.array(read_header(photo.path).size)
     wanted = np.exp(rng.triangular(np.log(1.6 * PACK_SIZES[0]), np.log(50), np.log(0.6 * PACK_SIZES[1])))
-    scale = wanted / np.sqrt(np.median(area(photo.boxes))) * np.exp(rng.normal(0, 0.08, 2))
+    scale = wanted / np.sqrt(np.median(areas(photo.boxes))) * np.exp(rng.normal(0, 0.08, 2))
     span = SIDE / scale
     corner = rng.random(2) * (size - span)
     if photo.known is not None:  # go where the boxes are

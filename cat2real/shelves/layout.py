@@ -71,3 +71,8 @@ def rests_on(box: Box, boxes: Sequence[Box], below: list[int]) -> bool:
     left, top, right, bottom = box
     under = (boxes[i] for i in below if boxes[i][0] < (left + right) / 2 < boxes[i][2])
     return any(abs(other[1] - bottom) < 0.12 * (bottom - top) for other in under)
+
+
+def areas(boxes: np.ndarray) -> np.ndarray:
+    """Of [..., 4]. None is quite 0, so that they can be divided by."""
+    return (boxes[..., 2:] - boxes[..., :2]).clip(min=1e-6).prod(axis=-1)

@@ -89,7 +89,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         shelf_context="on",  # cat2real/model/context.py
     ),
 }
-PRESETS["fast"] = PRESETS["best"] | dict(patches=52)  # token pruning: cat2real/model/pruning.py
+PRESETS["fast"] = PRESETS["best"] | dict(patches=48)  # token pruning: cat2real/model/pruning.py
 
 
 class CannotTrain(ValueError):

@@ -28,7 +28,7 @@ COMPILED_GB = 1
 def cheapest(backbone: Backbone, trains: bool = False, detects: bool = False) -> str:
     """On a processor, blocks that train get exact inputs, so that the paper's recipe is the same on every machine.
 
-    Most of a detector's time goes to attention, so int8 would save it only a tenth, for much more memory.
+    A detector's looks differ in size, and int8 saves it little unless it is compiled anew for each.
     """
     device, has = backbone.mean.device, torch.cpu.get_capabilities()
     if has_bf16(device):
@@ -74,7 +74,7 @@ def in_int8(backbone: Backbone, count: int) -> list[nn.Module]:
     shape = int8.Shape(pictures.shape[1], heads, backbone.kind == "dinov3_vit")
     machine = [int8.openvino().__version__, dict(torch.cpu.get_capabilities()), package_fingerprint(PIXELS_TO_VECTORS)]
     about = [shape, backbone.architecture(), backbone.preprocessing, machine]
-    cache = Cache(fingerprint(backbone.parameters(), about), COMPILED_GB, "compiled")
+    cache = Cache(fingerprint([*backbone.parameters(), *backbone.buffers()], about), COMPILED_GB, "compiled")
     kept = [content for i in range(count) if (content := cache.get(str(i))) is not None]
     if len(kept) == count:
         return [int8.unpacked(content) for content in kept]
@@ -85,7 +85,8 @@ def in_int8(backbone: Backbone, count: int) -> list[nn.Module]:
     backbone.through(pictures, 0, count)
     for hook in hooks:
         hook.remove()
-    compiled = [int8.compile_block(block, seen, shape) for block in blocks]
+    backgrounds = [None] * count if backbone.background is None else backbone.background
+    compiled = [int8.compile_block(block, seen, shape, backgrounds[i]) for i, block in enumerate(blocks)]
     for i, block in enumerate(compiled):
         cache.put(str(i), int8.packed(block))
     return [*compiled]

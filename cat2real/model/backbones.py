@@ -15,7 +15,7 @@ from transformers.image_processing_base import ImageProcessingMixin
 
 from cat2real.data.images.margins import Trim
 from cat2real.errors import UserError
-from cat2real.model.pruning import Pruning, chosen_tokens
+from cat2real.model.pruning import Pruning, chosen_tokens, through_with_background
 
 GRID = 7  # regions along each side
 
@@ -55,6 +55,7 @@ class Backbone(nn.Module):
 
     mean: Tensor
     std: Tensor
+    background: Tensor | None  # stands in for the patches that pruning leaves out
 
     def __init__(
         self, model: Any, size: int, mean: list[float], std: list[float], trim: Any, focus: Pruning | None = None
@@ -70,6 +71,7 @@ class Backbone(nn.Module):
         self.head = [model.get_submodule(name) for name in FAMILIES[self.kind].head]
         for name, values in (("mean", mean), ("std", std)):
             self.register_buffer(name, 255 * torch.tensor(values)[:, None, None], persistent=False)
+        self.register_buffer("background", None, persistent=False)
         self.eval().requires_grad_(False)
 
     @property
@@ -107,12 +109,14 @@ class Backbone(nn.Module):
         if self.kind == "dinov3_vit":
             blank = tokens.new_empty(0, 3, *(shape or (self.size, self.size)), dtype=torch.float32)
             angles = self.model.rotary_emb(blank)
-        for block in self.running[start:stop]:
+        for i, block in list(enumerate(self.running))[start:stop]:
             tokens = tokens.to(next(block.parameters(), tokens).dtype)
             options: dict[str, Any] = {"attention_mask": None}
             if angles:
                 options["position_embeddings"] = [part.to(tokens.dtype) for part in angles]
-            if block is not self.running[-1] or self.kind == "siglip_vision_model":
+            if self.background is not None and hasattr(block, "self_attn"):  # a compiled block has it built in
+                tokens = through_with_background(block, tokens, self.background[i])
+            elif block is not self.running[-1] or self.kind == "siglip_vision_model":
                 tokens = block(tokens, **options)
             elif self.kind.startswith("dinov2"):
                 tokens = class_token_through(block, tokens)
@@ -175,7 +179,8 @@ def pack_backbone(backbone: Backbone, path: Path) -> dict[str, Any]:
         raise UserError(f"cannot write {path} ({error}): is the disk full?") from None
     finally:
         shutil.rmtree(folder, ignore_errors=True)
-    return {"config": config, "weights": weights, "preprocessing": backbone.preprocessing} | licence_of(backbone)
+    content = {"config": config, "weights": weights, "preprocessing": backbone.preprocessing} | licence_of(backbone)
+    return content if backbone.background is None else content | {"background": backbone.background.cpu()}
 
 
 def licence_of(backbone: Backbone) -> dict[str, str]:
@@ -187,7 +192,9 @@ def unpack_backbone(content: dict[str, Any], size: int | None = None) -> Backbon
     family, config = FAMILIES[content["config"]["model_type"]], transformers.AutoConfig.for_model(**content["config"])
     preprocessing = content["preprocessing"] | ({} if size is None else {"size": check_size(config, size)})
     model = pretrained(getattr(transformers, family.model), None, config=config, state_dict=content.pop("weights"))
-    return Backbone(model, **preprocessing)
+    backbone = Backbone(model, **preprocessing)
+    backbone.background = content.pop("background", None)
+    return backbone
 
 
 # ---- What the further heads read: a block's patches, averaged down to a few regions to keep the cache small ----

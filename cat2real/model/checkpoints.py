@@ -21,7 +21,7 @@ from cat2real.model.files import Record, read_file, refusing_damage, save_file
 from cat2real.model.middle import MiddleHead
 from cat2real.model.netvlad import NetVLADHead
 
-VERSION = 6  # docs/formats.md says what each version adds
+VERSION = 7  # docs/formats.md says what each version adds
 HEADS: dict[str, Any] = {"middle": MiddleHead, "words": NetVLADHead, "words_alone": partial(NetVLADHead, alone=True)}
 # Where a checkpoint does not say which settings its user chose, they are those that differ from these.
 RELEASED_DEFAULTS: Record = dict(

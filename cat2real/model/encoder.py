@@ -130,4 +130,4 @@ def name_of(encoder: Encoder, weights: list[nn.Parameter], cut: int | str) -> st
     backbone = encoder.backbone
     model = [backbone.architecture(), backbone.preprocessing, repr(encoder.pooling), cut]
     running = [encoder.device.type, backbone.arithmetic, package_fingerprint(PIXELS_TO_VECTORS), torch.__version__]
-    return fingerprint(weights, [model, running])
+    return fingerprint([*weights, *backbone.buffers()], [model, running])

@@ -75,9 +75,9 @@ def settings() -> dict[str, Any]:
     }
 
 
-def compile_block(block: Any, seen: dict[nn.Module, Tensor], shape: Shape) -> Int8Block:
-    """`seen` is what each linear layer was given for a few pictures."""
-    return Int8Block(core().compile_model(block_graph(block, seen, shape), "CPU", settings()))
+def compile_block(block: Any, seen: dict[nn.Module, Tensor], shape: Shape, background: Tensor | None) -> Int8Block:
+    """`seen` is what each linear layer was given for a few pictures. For `background`, see pruning.py."""
+    return Int8Block(core().compile_model(block_graph(block, seen, shape, background), "CPU", settings()))
 
 
 def packed(block: Int8Block) -> np.ndarray:
@@ -88,7 +88,7 @@ def unpacked(content: np.ndarray) -> Int8Block:
     return Int8Block(core().import_model(content.tobytes(), "CPU", settings()))
 
 
-def block_graph(block: Any, seen: dict[nn.Module, Tensor], shape: Shape) -> Any:
+def block_graph(block: Any, seen: dict[nn.Module, Tensor], shape: Shape, background: Tensor | None) -> Any:
     op = openvino().opset13
     parts = {name.rpartition(".")[2]: part for name, part in block.named_modules()}
     first_norm, second_norm = (part for part in block.children() if isinstance(part, nn.LayerNorm))
@@ -106,6 +106,8 @@ def block_graph(block: Any, seen: dict[nn.Module, Tensor], shape: Shape) -> Any:
     )
     if angles:
         query, keys = rotated(query, *angles), rotated(keys, *angles)
+    if background is not None:
+        keys, values = op.concat([keys, constant(background[:1])], 2), op.concat([values, constant(background[1:])], 2)
     attended = op.transpose(op.scaled_dot_product_attention(query, keys, values), [0, 2, 1, 3])
     out = parts.get("o_proj") or parts["out_proj"]
     tokens = op.add(tokens, *linear(op.reshape(attended, [-1, width], False), [out], seen, gains[0]))

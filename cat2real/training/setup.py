@@ -20,7 +20,7 @@ from cat2real.model.encoder import Encoder, frozen_blocks, where_it_trains
 from cat2real.model.files import Record
 from cat2real.model.netvlad import NetVLADHead
 from cat2real.model.processes import from_leader
-from cat2real.model.pruning import find_sinks
+from cat2real.model.pruning import Pruning, background_of
 from cat2real.training.estimate import Workload, forecast, measure_costs, seconds_for, workload
 from cat2real.training.loader import Augment, Loader
 from cat2real.training.mining import EmbeddedCatalog, negative_products, with_negatives
@@ -171,15 +171,14 @@ def head_for(head: str, labels: np.ndarray) -> str:
 
 
 def limit_patches(backbone: Backbone, count: int | None) -> None:
-    """A backbone that has its sinks already keeps them."""
-    if count is None or count >= backbone.side**2:
-        backbone.pruning = None
-        return
-    backbone.check_pruning()
+    """A backbone that is pruned to so many already stays as it is."""
     if backbone.pruning and backbone.pruning["count"] == count:
         return
-    sinks = backbone.pruning["sinks"] if backbone.pruning else find_sinks(backbone, drawn_packs(backbone.size))
-    backbone.pruning = {"count": count, "sinks": sinks, "scales": True}
+    backbone.pruning, backbone.background = None, None
+    if count is not None and count < backbone.side**2:
+        backbone.check_pruning()
+        pruning: Pruning = {"count": count, "sinks": [], "scales": True, "evenly": True}
+        backbone.background, backbone.pruning = background_of(backbone, drawn_packs(backbone.size), pruning), pruning
 
 
 def trainable_encoder(start: Encoder, freeze: Freeze, train_blocks: int | None, head: str) -> Encoder:

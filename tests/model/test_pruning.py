@@ -8,9 +8,11 @@ from PIL import Image
 from torch.nn.functional import adaptive_avg_pool1d
 
 from cat2real import UserError
+from cat2real.model import pruning
 from cat2real.model.backbones import even_shares, load_backbone
-from cat2real.model.checkpoints import load_checkpoint
-from cat2real.model.pruning import chosen_places, find_sinks, scaled_to_fit
+from cat2real.model.checkpoints import load_checkpoint, load_model, save_checkpoint
+from cat2real.model.pruning import background_of, chosen_places, scaled_to_fit
+from cat2real.training.setup import limit_patches
 
 
 def square(*boxes):
@@ -44,20 +46,24 @@ def test_a_choice_has_no_place_twice_and_does_not_depend_on_the_batch(seed):
 
 
 @pytest.mark.parametrize(
-    "size, count, box",
+    "size, count, evenly, box",
     [
-        ((56, 56), 16, (8, 8, 40, 40)),  # 4 x 4 patches of the 7 x 7
-        ((14, 56), 4, (24, 8, 32, 40)),  # a tall pack stays tall
-        ((56, 22), 48, (0, 16, 56, 40)),  # one that fits is only stretched to whole patches
-        ((56, 2), 4, (0, 24, 56, 32)),  # a sliver gets one
+        ((56, 28), 8, True, (8, 16, 40, 32)),  # 4 x 2 patches of the 7 x 7
+        ((56, 22), 48, True, (0, 17, 56, 39)),  # one that fits keeps its size and its shape
+        ((56, 56), 16, True, (8, 8, 48, 48)),  # a full photo gets about 24 patches, of which 16 will be chosen
+        ((56, 56), 16, False, (8, 8, 40, 40)),  # as checkpoints of format 6 have it
+        ((14, 56), 4, False, (24, 8, 32, 40)),
+        ((56, 22), 48, False, (0, 16, 56, 40)),
+        ((56, 2), 4, False, (0, 24, 56, 32)),
     ],
 )
-def test_a_pack_is_scaled_as_pillow_scales_it(size, count, box):
+def test_a_pack_is_scaled_as_pillow_scales_it(size, count, evenly, box):
     pack, given, expected = pattern(3).point(lambda v: 60 + v // 2).resize(size), *np.full((2, 56, 56, 3), 255, "u1")
     left, top = ((56 - side) // 2 for side in size)
     given[top : top + size[1], left : left + size[0]] = pack
     expected[box[1] : box[3], box[0] : box[2]] = pack.resize((box[2] - box[0], box[3] - box[1]), Image.BICUBIC)
-    scaled, blank = scaled_to_fit(torch.tensor(np.stack([given, np.full_like(given, 255)])), 8, count).numpy()
+    pixels = torch.tensor(np.stack([given, np.full_like(given, 255)]))
+    scaled, blank = scaled_to_fit(pixels, 8, {"count": count, "sinks": [], "evenly": evenly}).numpy()
     assert np.abs(scaled - expected).max() < 1.5 and (blank == 255).all()
 
 
@@ -78,10 +84,54 @@ def test_the_tokens_are_those_that_transformers_makes(models):
     torch.testing.assert_close(backbone.patches(pixels), every[:, [0, 7, 5, 6, 9, 10]], atol=1e-4, rtol=0)
 
 
-def test_planted_sinks_are_found(models):
+def as_transformers_sees(backbone, picture, focus):
+    """The scaled picture, with all of its patches; and the places that are chosen."""
+    scaled = scaled_to_fit(picture, 8, focus)
+    backbone.model.set_attn_implementation("eager")
+    output = backbone.model((scaled.permute(0, 3, 1, 2) - backbone.mean) / backbone.std, output_attentions=True)
+    return output, chosen_places(scaled, 8, focus)[0]
+
+
+@pytest.mark.parametrize("count", [1, 3, 4])
+def test_with_its_own_background_a_picture_loses_nothing(models, count):
+    backbone, picture = load_backbone(str(models["siglip"])), torch.tensor(np.array(pattern(count)))[None]
+    focus = {"count": count, "sinks": [], "scales": True, "evenly": True}
+    whole, places = as_transformers_sees(backbone, picture, focus)
+    backbone.background, backbone.pruning = background_of(backbone, picture, focus), focus
+    tokens = backbone.head[0](backbone.through(backbone.patches(picture), 0))
+    torch.testing.assert_close(tokens, whole.last_hidden_state[:, places], atol=1e-4, rtol=0)
+
+
+def test_each_head_keeps_the_background_that_it_attends_to_most(models, monkeypatch):
+    backbone, picture = load_backbone(str(models["siglip"])), torch.tensor(np.array(pattern(1)))[None]
+    focus, keys = {"count": 4, "sinks": [], "scales": True, "evenly": True}, []
+    backbone.blocks[1].self_attn.k_proj.register_forward_hook(lambda _, inputs, output: keys.append(output[0]))
+    whole, places = as_transformers_sees(backbone, picture, focus)
+    monkeypatch.setattr(pruning, "BACKGROUND", 1)
+    kept = background_of(backbone, picture, focus)[1, 0, :, 0]
+    for head, attention in enumerate(whole.attentions[1][0]):
+        place = max(set(range(16)) - set(places.tolist()), key=lambda place: attention[places, place].sum())
+        torch.testing.assert_close(kept[head], keys[0][place].chunk(len(kept))[head], atol=1e-4, rtol=0)
+
+
+def test_the_edge_stays_in_the_background_however_many_patches_run(models):
     backbone = load_backbone(str(models["siglip"]))
-    backbone.model.embeddings.position_embedding.weight[[2, 3, 8, 15]] *= 100
-    assert find_sinks(backbone, torch.zeros(3, 32, 32, 3, dtype=torch.uint8)) == [2, 3, 8, 15]
+    limit_patches(backbone, 15)
+    assert backbone.background.shape == (4, 2, 2, 12, 16)  # 12 of the 4 x 4 patches are at the edge
+
+
+@pytest.mark.parametrize("arithmetic", ["fp32", "bf16", "int8"])
+def test_the_background_is_stored_and_counts_in_every_arithmetic(models, tmp_path, arithmetic):
+    if arithmetic == "int8" and not torch.cpu.get_capabilities().get("avx2"):
+        pytest.skip("int8 is for x86")
+    model, images = load_model(str(models["siglip"])), [pattern(i, 20) for i in range(3)]
+    limit_patches(model.encoder.backbone, 9)
+    usual = model.embedder(1, arithmetic=arithmetic).embed(images).vectors
+    model.encoder.backbone.background[:, 1] += 5 * torch.randn(16, generator=torch.Generator().manual_seed(0))
+    exact = model.embedder(0, arithmetic="fp32").embed(images).vectors
+    save_checkpoint(tmp_path / "enc.pt", model.encoder, {"settings": {"train_blocks": 0}})
+    stored = load_checkpoint(tmp_path / "enc.pt").embedder(1, arithmetic=arithmetic).embed(images).vectors
+    assert torch.dist(stored, exact) < 0.2 * torch.dist(usual, exact)
 
 
 @pytest.mark.parametrize("items, parts", [(14, 7), (10, 7), (4, 7), (90, 49)])
@@ -99,14 +149,15 @@ def test_a_checkpoint_keeps_its_patches_until_another_preset(models, tmp_path, c
     printed = capsys.readouterr()
     assert "per image:  top-1 100.0" in printed.out and "stale" not in printed.err
     encoder, lengths = load_checkpoint(tmp_path / "enc2.pt").encoder, []
-    encoder.blocks[0].register_forward_hook(lambda _, inputs, output: lengths.append(output.shape[1]))
+    encoder.blocks[0].mlp.register_forward_hook(lambda _, inputs, output: lengths.append(output.shape[1]))
     encoder(torch.zeros(1, 32, 32, 3, dtype=torch.uint8))
-    assert lengths == [13] and encoder.backbone.pruning["scales"]
+    assert lengths == [13] and encoder.backbone.background is not None
     with pytest.raises(UserError, match="at its own size"):
         load_checkpoint(tmp_path / "enc2.pt", 24)
     same = ["--backbone", models["siglip"], "--size", 32]
     call("stage3", "--ckpt", tmp_path / "enc2.pt", "--preset", "best", *same, "--epochs", 1, "--least-queries", 0)
-    assert "focus" not in load_checkpoint(tmp_path / "enc3.pt").encoder.backbone.preprocessing
+    backbone = load_checkpoint(tmp_path / "enc3.pt").encoder.backbone
+    assert "focus" not in backbone.preprocessing and backbone.background is None
 
 
 def test_other_backbones_are_refused(models, data, tmp_path):

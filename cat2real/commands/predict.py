@@ -28,7 +28,7 @@ from cat2real.recognition.recognizer import Recognizer
 from cat2real.reports.predictions import PredictionReport
 from cat2real.reports.shelf_picture import Answer, picture_files, save_shelf_picture
 from cat2real.shelves.locating import Crop, locate_given
-from cat2real.streams import batches
+from cat2real.streams import batches, in_threads
 
 COUNT_COLUMNS = ("image", "product_id", "name", "facings", "sure")
 BATCH = 128  # what a kill can cost
@@ -140,9 +140,10 @@ def as_given(inputs: list[Named], size: int, answer: Answering) -> Iterator[tupl
 def with_found_boxes(
     photos: list[Named], group: ProcessGroup, answer: Answering
 ) -> Iterator[tuple[Named | None, Answered]]:
-    """Each photo, and the answers for its boxes."""
-    for some in batches(progress(photos, "predicting", "photo"), group.size):
-        yield from zip(some, (answer(boxes) for part in group.run("find", some) for boxes in part), strict=True)
+    """Each photo, and the answers for its boxes. A lone process finds the next photo's while it names these."""
+    parts = in_threads(partial(group.run, "find"), batches(photos, group.size), int(group.size == 1), ahead=1)
+    found = (boxes for shares in parts for share in shares for boxes in share)
+    yield from zip(progress(photos, "predicting", "photo"), map(answer, found), strict=True)
 
 
 def find_boxes(recognizer: Recognizer, confidence: float | None, photos: Sequence[Named]) -> list[list[Named]]:

@@ -30,11 +30,11 @@ LOWEST = 0.05  # the confidence below which no box is given at all
 FIRST_LOOK, SHORTER_SIDE = 300_000, 380  # its pixels; and its least height, for a panorama
 MOST_PIXELS = 5_000_000  # of any look
 SMALL, LARGE = 36, 80  # a product's size outside which the photo is scaled anew
-CLOSER, FURTHER = 40, 0.75  # the size that small products are brought to; and otherwise the second look's scale
+CLOSER, FURTHER = 40, 0.75  # the size that small products are brought to; and the scale of a close-up's second look
 GAP_CONFIDENCE = 0.38
 GLANCE, FEW_RAILS, CLEARLY = 120_000, 0.025, 1.5  # see `upright_turn`
 TILE, OVERLAP = 840, 168  # attention is quadratic, so a larger look is taken in tiles
-SAME_BOX, WITHIN = 0.35, 0.75  # the IoU of two boxes on one product; the share of a part that lies in its whole
+SAME_BOX, WITHIN = 0.25, 0.75  # the IoU of two boxes on one product; the share of a part that lies in its whole
 
 
 class Found(NamedTuple):
@@ -98,7 +98,7 @@ class Detector:
             looks = [look(scale, turn)] if turn else looks
         upright = size if turn % 180 == 0 else (size[1], size[0])
 
-        # The first look tells how large the products are, and a second errs differently, so they are averaged.
+        # The first look tells how large the products are, and is enough unless they are very small or very large.
         sizes = [math.sqrt((x2 - x1) * (y2 - y1)) * scale for (x1, y1, x2, y2), _ in found_in(looks[0], upright, 0.4)]
         usual = float(np.median(sizes)) if sizes else SMALL
         if usual < SMALL and len(sizes) >= 20:  # a few specks are no reason to look closer
@@ -106,8 +106,6 @@ class Detector:
         elif usual > LARGE:
             scale *= max(0.4, 0.8 * LARGE / usual)
             looks = [look(scale, turn), look(scale * FURTHER, turn, True)]
-        else:
-            looks.append(look(scale * FURTHER, turn, True))
         cells = torch.cat([interpolate(part[None], looks[0].shape[1:], mode="bilinear") for part in looks]).mean(dim=0)
 
         products = found_in(cells, upright, self.confidence if confidence is None else confidence)

@@ -28,6 +28,7 @@ from cat2real.model.devices import choose_device
 from cat2real.model.embedding import Embedder
 from cat2real.model.search import search
 from cat2real.streams import batches
+from experiments.accuracy import accuracy_rows, rounding_rows
 from experiments.gpu import gpu_detector_rows, gpu_rows
 from experiments.interfaces import interface_rows
 from experiments.limits import memory_rows
@@ -106,7 +107,9 @@ def start_up_rows() -> Rows:
 SETS = "avx", "amx", "fma", "neon", "sve", "bf16"  # the instruction sets that matter
 NEEDS = {  # each part of the benchmark, and the flags without which it is left out
     "runtimes": ["best", "fast", "drinks", "distractors"],
-    "shelf": ["fast", "drinks", "detector", "shelf"],
+    "shelf": ["fast", "drinks", "detector"],
+    "rounding": ["best", "drinks"],
+    "accuracy": ["tested"],
     "interfaces": ["fast", "drinks", "distractors", "detector"],
     "audit": ["fast", "drinks", "detector", "shelf"],
     "memory": ["stage1", "detector", "shelf"],
@@ -135,6 +138,8 @@ def main() -> None:
     parser.add_argument("--stage2", type=Path, metavar="enc2.pt")
     parser.add_argument("--best", type=Path, metavar="enc3.pt", help="of --preset best")
     parser.add_argument("--fast", type=Path, metavar="enc3.pt", help="of --preset fast")
+    parser.add_argument("--tested", type=Path, nargs="+", metavar="enc3.pt", help="each is scored on its own data")
+    parser.add_argument("--earlier", type=Path, metavar="DIR", help="a checkout, with its enc3.pt and detector.pt")
     for name in ("drinks", "distractors", "grozi"):
         parser.add_argument(f"--{name}", type=Path, metavar="DIR")
     parser.add_argument("--detector", type=Path, metavar="detector.pt")
@@ -147,7 +152,9 @@ def main() -> None:
         os.environ["CAT2REAL_CACHE"] = folder
         parts = dict(
             runtimes=runtime_rows(args.best, args.fast, args.drinks, args.distractors, Path(folder)),
-            shelf=shelf_rows(args.fast, args.drinks, args.detector, args.shelf, Path(folder, "shelf")),
+            shelf=shelf_rows(args.fast, args.drinks, args.detector, args.earlier, Path(folder, "shelf")),
+            rounding=rounding_rows(args.best, args.drinks, Path(folder)),
+            accuracy=accuracy_rows(args.tested),
             interfaces=interface_rows(args.fast, args.drinks, args.distractors, args.detector, Path(folder, "ways")),
             audit=audit_rows(args.fast, args.drinks, args.detector, args.shelf, Path(folder, "audit")),
             memory=memory_rows(args.stage1, args.detector, args.shelf, Path(folder, "memory")),

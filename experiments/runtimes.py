@@ -5,10 +5,12 @@ import os
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
+from subprocess import PIPE
 from typing import Any
 
 import numpy as np
@@ -21,6 +23,7 @@ import stage2
 import stage3
 from cat2real import Recognizer
 from cat2real.commands import recognize
+from cat2real.commands.console import SCRIPTS_FOLDER
 from cat2real.data.annotations import read_boxes
 from cat2real.data.catalogs import read_catalog
 from cat2real.data.images import photo_slot
@@ -38,6 +41,17 @@ from experiments.variants import data_folder, rows_of, write_rows
 
 EACH = 12  # boxes, and as many packshots, in a round
 EXACT, ROUNDED = "transformers, fp32", "OpenVINO's own int8"
+READER = """
+import subprocess, sys
+from cat2real import Recognizer
+
+ckpt, data, index, detector = sys.argv[1:]
+words = [sys.executable, "recognize.py", "index", "--ckpt", ckpt, "--data", data, "--index", index]
+subprocess.run(words, stdout=sys.stderr, check=True)
+recognizer = Recognizer(index, detector=detector)
+for line in sys.stdin:
+    print(len(recognizer.predict_shelf(line.strip()).facings), flush=True)
+"""
 Network = Callable[[np.ndarray], np.ndarray]
 
 
@@ -93,20 +107,15 @@ def plain_answers(network: Network, size: int, catalog: np.ndarray, pictures: Se
     return (vectors @ catalog[:, : vectors.shape[1]].T).argmax(axis=1).tolist()
 
 
-def indexed(ckpt: Path | str, drinks: Path, folder: Path, detector: Path | None = None) -> Recognizer:
+def data_of_some(drinks: Path, folder: Path) -> Path:
     write_rows(folder / "catalog.csv", rows_of(drinks, "catalog.csv")[::16])
+    return folder
+
+
+def indexed(ckpt: Path | str, drinks: Path, folder: Path, detector: Path | None = None) -> Recognizer:
+    model = ["--ckpt" if isinstance(ckpt, Path) else "--backbone", str(ckpt)]
     with redirect_stdout(sys.stderr):
-        recognize.main(
-            [
-                "index",
-                "--ckpt" if isinstance(ckpt, Path) else "--backbone",
-                str(ckpt),
-                "--data",
-                str(folder),
-                "--index",
-                f"{folder}/index",
-            ]
-        )
+        recognize.main(["index", *model, "--data", str(data_of_some(drinks, folder)), "--index", f"{folder}/index"])
     return Recognizer(folder / "index", detector=detector)
 
 
@@ -133,20 +142,32 @@ def runtime_rows(best: Path, fast: Path, drinks: Path, distractors: Path, folder
     yield row("Frozen SigLIP 2, images/s", 2 * EACH, seconds["frozen"], seconds[fastest], fastest)
     yield row("`fast`, images/s", 2 * EACH, seconds["fast"], seconds["best"], "`best`")
 
-    backbone, cosines = ours["best"].model.encoder.backbone, []
-    for pixels in plain_pixels(rounds[1], size):
-        own = backbone.pool(backbone.through(backbone.model.embeddings(torch.from_numpy(pixels)), 0))
-        exact, theirs = (torch.tensor(networks[name](pixels)) for name in (EXACT, ROUNDED))
-        cosines.append([float(torch.cosine_similarity(exact, other).mean()) for other in (own, theirs)])
-    own, theirs = np.mean(cosines, axis=0)
-    yield ["Cosine with the exact vectors", f"{own:.3f}", f"{theirs:.3f} ({ROUNDED})", ""]
 
+def shelf_rows(fast: Path, drinks: Path, detector: Path, earlier: Path | None, folder: Path) -> Rows:
+    """`earlier` is a checkout of another commit, with its own enc3.pt and detector.pt. Each runs in its own process."""
+    catalog, photos = data_of_some(drinks, folder), sorted((drinks / "photos").resolve().iterdir())[::3]
+    readers, found = {}, defaultdict(list)
+    for name, checkout, ckpt, its_detector in [
+        ("ours", SCRIPTS_FOLDER, fast, detector),
+        *([("earlier", earlier, earlier / "enc3.pt", earlier / "detector.pt")] if earlier else []),
+    ]:
+        files = [path.resolve() for path in (ckpt, catalog, folder / name, its_detector)]
+        words = [sys.executable, "-c", READER, *map(str, files)]
+        readers[name] = subprocess.Popen(words, cwd=checkout, stdin=PIPE, stdout=PIPE, text=True, bufsize=1)
 
-def shelf_rows(fast: Path, drinks: Path, detector: Path, shelf: Path, folder: Path) -> Rows:
-    recognizer = indexed(fast, drinks, folder, detector)
-    seconds = race(lambda _: photo_slot.cache_clear(), shelf=lambda _: recognizer.predict_shelf(shelf))["shelf"]
-    found = len(recognizer.predict_shelf(shelf).facings)
-    yield [f"A shelf photo of {found} products, from file to counts, with `fast`", f"{seconds:.1f} s", "", ""]
+    def read(name: str, turn: int) -> None:
+        reader: Any = readers[name]
+        print(photos[turn], file=reader.stdin)
+        found[name].append(int(reader.stdout.readline()))
+
+    seconds = race(**{name: partial(read, name) for name in readers})
+    for reader in readers.values():
+        reader.communicate()
+    cells = {name: f"{seconds[name]:.2f} s for {np.mean(found[name][1:]):.0f} boxes" for name in readers}
+    against = (
+        [f"{cells['earlier']} ({earlier.name})", f"{seconds['earlier'] / seconds['ours']:.2f}x"] if earlier else []
+    )
+    yield ["A shelf from file to counts, with `fast`", cells["ours"], *(against or ["", ""])]
 
 
 def audit_rows(fast: Path, drinks: Path, detector: Path, shelf: Path, folder: Path) -> Rows:

@@ -27,7 +27,7 @@ def top1_of(ckpt: Path, arithmetic: str) -> float:
 
 
 def top1_row(measure: str, ours: float, theirs: float, baseline: str) -> list[str]:
-    return [measure, f"{ours:.1f}", f"{theirs:.1f} ({baseline})", f"{ours - theirs:+.1f}"]
+    return [measure, f"{ours:.1f}", f"{theirs:.1f} ({baseline})", f"{ours - theirs:+z.1f}"]
 
 
 def accuracy_rows(checkpoints: Sequence[Path]) -> Rows:

@@ -112,11 +112,11 @@ def data_of_some(drinks: Path, folder: Path) -> Path:
     return folder
 
 
-def indexed(ckpt: Path | str, drinks: Path, folder: Path, detector: Path | None = None) -> Recognizer:
+def indexed(ckpt: Path | str, drinks: Path, folder: Path) -> Recognizer:
     model = ["--ckpt" if isinstance(ckpt, Path) else "--backbone", str(ckpt)]
     with redirect_stdout(sys.stderr):
         recognize.main(["index", *model, "--data", str(data_of_some(drinks, folder)), "--index", f"{folder}/index"])
-    return Recognizer(folder / "index", detector=detector)
+    return Recognizer(folder / "index")
 
 
 def runtime_rows(best: Path, fast: Path, drinks: Path, distractors: Path, folder: Path) -> Rows:
